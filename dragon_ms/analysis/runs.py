@@ -12,12 +12,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dragon_ms.checkpoint import StoredModel, open_model
+from dragon_ms.checkpoint.run_folder import CONFIG_FILE, MANIFEST_FILE, METRICS_FILE
 from dragon_ms.config.yaml_file import read_yaml
 from dragon_ms.errors import CheckpointError
-from dragon_ms.inference.evaluation import SETTINGS_FILE
 from dragon_ms.model.weights import parameter_count
-from dragon_ms.train.manifest import MANIFEST_FILE
-from dragon_ms.train.metrics import METRICS_FILE, read_metrics
+from dragon_ms.train.metrics import read_metrics
 
 _FIGURES = ("loss", "lr", "grad_norm", "step_seconds", "density_x", "density_y")
 _ALWAYS_DIFFERENT = ("output_dir",)
@@ -69,15 +68,15 @@ def differing_settings(runs: Sequence[Run]) -> dict[str, list[str | None]]:
 
 def _read_run(name: str, path: Path) -> Run:
     run = Run(name, path.expanduser())
-    is_run_folder = any((run.path / file).is_file() for file in (SETTINGS_FILE, METRICS_FILE))
+    is_run_folder = any((run.path / file).is_file() for file in (CONFIG_FILE, METRICS_FILE))
     try:
         _add_model(run, open_model(run.path))
     except CheckpointError as error:
         if not is_run_folder:
             raise
         run.no_model = str(error)
-    if (run.path / SETTINGS_FILE).is_file():
-        run.settings = dict(_flatten(read_yaml(run.path / SETTINGS_FILE).values))
+    if (run.path / CONFIG_FILE).is_file():
+        run.settings = dict(_flatten(read_yaml(run.path / CONFIG_FILE).values))
     if is_run_folder:
         _add_metrics(run)
     return run

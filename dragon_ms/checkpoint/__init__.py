@@ -1,5 +1,6 @@
 """Checkpoints, exports and other formats of weights. NumPy and safetensors only."""
 
+from dragon_ms.checkpoint.ranks import together
 from dragon_ms.checkpoint.step_folder import Checkpoint
 from dragon_ms.checkpoint.store import CheckpointStore, open_checkpoint
 from dragon_ms.checkpoint.stored_model import StoredModel, open_model, write_export
@@ -14,5 +15,6 @@ __all__ = [
     "TensorInfo",
     "open_checkpoint",
     "open_model",
+    "together",
     "write_export",
 ]

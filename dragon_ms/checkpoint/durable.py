@@ -34,6 +34,17 @@ def publish(staged: Path, target: Path) -> None:
     sync(target.parent)
 
 
+def write_whole(path: Path, text: str) -> None:
+    """A reader, a kill or a full disk finds the old text or the new one."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.draft")
+    try:
+        draft.write_text(text, encoding="utf-8")
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
 def remove(path: Path) -> None:
     if path.is_dir():
         shutil.rmtree(path, ignore_errors=True)

@@ -19,12 +19,12 @@ from dragon_ms.checkpoint.records import (
     read_record,
     write_record,
 )
+from dragon_ms.checkpoint.run_folder import TOKENIZER_FOLDER
 from dragon_ms.checkpoint.tensor_file import checksum, read_box, write_tensors
 from dragon_ms.checkpoint.tensors import LazyTensor, Piece, Shape, TensorInfo, TensorSet, tiles
 from dragon_ms.errors import CheckpointError
 
 META_FILE = "meta.json"
-TOKENIZER_FOLDER = "tokenizer"
 
 
 class Part(NamedTuple):

@@ -10,34 +10,23 @@ import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
 from dragon_ms.checkpoint.durable import publish, remove, sync, writing
+from dragon_ms.checkpoint.ranks import Ranks, together
 from dragon_ms.checkpoint.records import NewerFormat, RankRecord, read_record, write_record
+from dragon_ms.checkpoint.run_folder import CHECKPOINT_FOLDER
 from dragon_ms.checkpoint.step_folder import META_FILE, Checkpoint, Part, seal, tokenizer_in, write_rank
 from dragon_ms.checkpoint.tensors import LazyTensor, Shard
 from dragon_ms.errors import CheckpointError
 
 logger = logging.getLogger(__name__)
 
-CHECKPOINT_FOLDER = "checkpoint"
 SHARED_FOLDER_DELAY = 120.0
 """Seconds that a network file system may take to show one node's file to another."""
 _POLL_SECONDS = 0.02
-
-
-class Ranks(Protocol):
-    """What the store needs of a job's ranks."""
-
-    @property
-    def rank(self) -> int: ...
-
-    @property
-    def size(self) -> int: ...
-
-    def gather(self, value: Any) -> list[Any]: ...
 
 
 class _Alone:
@@ -106,7 +95,7 @@ class CheckpointStore:
             self._damaged.discard(step)
             self._remove_old(step)
 
-        _together(world, prepare)
+        together(world, prepare)
         save.written = save.start(lambda: save.write(world.rank, parts, self._remove_redundancy))
         if world.rank == 0:
             save.committed = save.start(commit)
@@ -121,8 +110,8 @@ class CheckpointStore:
         if save is None:
             return
         try:
-            _together(self._world, save.written.result)
-            _together(self._world, save.finish)
+            together(self._world, save.written.result)
+            together(self._world, save.finish)
         except CheckpointError:
             save.abandon()
             raise
@@ -272,21 +261,6 @@ def _newest_whole(folders: list[Path], world: Ranks) -> Checkpoint | None:
         )
         raise CheckpointError("\n".join([*problems, advice]))
     return None
-
-
-def _together(world: Ranks, work: Callable[[], None]) -> None:
-    """Every rank does its work, and one rank's failure is raised on all."""
-    failure = None
-    try:
-        work()
-    except CheckpointError as error:
-        failure = error
-    messages = world.gather(str(failure) if failure else None)
-    if failure:
-        raise failure
-    for rank, message in enumerate(messages):
-        if message:
-            raise CheckpointError(f"Rank {rank}: {message}")
 
 
 def _hidden(step_folder: Path, state: str) -> Path:

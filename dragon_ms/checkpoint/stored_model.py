@@ -12,7 +12,8 @@ from dragon_ms.checkpoint.durable import copy_folder, new_output
 from dragon_ms.checkpoint.lineage import Lineage, from_weights
 from dragon_ms.checkpoint.packed import open_packed, pack_weights, packed_bits
 from dragon_ms.checkpoint.records import FORMAT_VERSION, ExportRecord, read_record, write_record
-from dragon_ms.checkpoint.step_folder import META_FILE, TOKENIZER_FOLDER, Checkpoint, tokenizer_in
+from dragon_ms.checkpoint.run_folder import TOKENIZER_FOLDER
+from dragon_ms.checkpoint.step_folder import META_FILE, Checkpoint, tokenizer_in
 from dragon_ms.checkpoint.store import find_checkpoint
 from dragon_ms.checkpoint.tensor_file import open_tensors, write_tensors
 from dragon_ms.checkpoint.tensors import Box, LazyTensor, TensorInfo, TensorSet, stored_whole

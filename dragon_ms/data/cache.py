@@ -38,6 +38,7 @@ def file_stamp(path: Path) -> list[Any]:
 
 
 def default_cache_dir() -> Path:
+    """The root of all that is cached for this user. It need not exist yet."""
     if chosen := os.environ.get("DRAGON_CACHE_DIR"):
         return Path(chosen).expanduser()
     return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "dragon_ms"
