@@ -1,11 +1,21 @@
 """`train_dataset`, `eval_dataset` and `tokenizer`: where tokens come from."""
 
 import codecs
+import io
+import math
 import re
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
-from pydantic import AfterValidator, BeforeValidator, Field, SecretStr, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    SecretStr,
+    SerializationInfo,
+    field_serializer,
+    model_validator,
+)
 
 from dragon_ms.config.section import (
     BadKey,
@@ -53,13 +63,25 @@ _HUB_KEYS = ("repo_id", "revision", "token", "train_files", "auto_discover_train
 _SPLIT_PATH_KEYS = ("train_data_path", "valid_data_path", "test_data_path")
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 _MOST_CORPORA = 2**15 - 1
+_LOGIN = re.compile(r"^([^/?#]*//)?[^/?#]*@")
+_SECRET_PARAMETER = re.compile(
+    r"[^=]*(token|key|secret|sig|auth|pass|pwd|credential|jwt|session|code|hmac)[^=]*=.*|[^=]{16,}=*", re.I | re.S
+)
 
 
 def known_encoding(name: str) -> str:
     try:
+        io.TextIOWrapper(io.BytesIO(), name)  # unlike a look-up, it refuses codecs such as hex
         return codecs.lookup(name).name
     except LookupError:
         raise ValueError(f"is {name!r}, which is no known encoding; try utf-8 or cp1252") from None
+
+
+def without_credentials(url: str) -> str:
+    """Less `user:password@`, the parameters that are named like secrets, and long ones without a name."""
+    address, mark, query = _LOGIN.sub(r"\1", url).partition("?")
+    kept = [parameter for parameter in query.split("&") if not _SECRET_PARAMETER.fullmatch(parameter)]
+    return address + mark + "&".join(kept) if kept else address
 
 
 class TokenizerSettings(Section):
@@ -136,7 +158,7 @@ class TextDataLoader(Section):
     normalize_newlines: bool = False
     """Turns CRLF and CR into LF."""
     url: str | None = None
-    """`shakespeare`: where to download it from."""
+    """`shakespeare`: where to download it from. Credentials in it are never written to a file."""
     cache_dir: OptionalPath = None
     """Folder of downloads and tokenised copies."""
     train_split_ratio: Annotated[float, Field(gt=0, le=1)] | None = None
@@ -174,7 +196,27 @@ class TextDataLoader(Section):
     def sample_length(self) -> int | None:
         return self.seq_length
 
+    @field_serializer("url")
+    def _hide_credentials(self, url: str | None, info: SerializationInfo) -> str | None:
+        # The stated keys alone are dumped to make a changed copy, which must still download. Files get every key.
+        return url if url is None or info.exclude_unset else without_credentials(url)
+
     def unused(self) -> Iterable[str]:
+        return dict.fromkeys([*self._unused_by_source(), *self._outranked()])
+
+    def _outranked(self) -> Iterable[str]:
+        if self.sequence_field:
+            yield from ("template", "text_fields", "normalize_newlines")
+        if self.template:
+            yield "text_fields"
+        if self.sequence_field or self.template or len(self.text_fields or ()) < 2:
+            yield "field_separator"
+        if self.train_files:
+            yield "auto_discover_train_files"
+        if self.format == "parquet":
+            yield "encoding"
+
+    def _unused_by_source(self) -> Iterable[str]:
         unused = ["url"] if self.source != "shakespeare" else []
         if self.source in ("python_docs", "shakespeare"):
             return [*unused, "path", "documents", *_FILE_KEYS, *_RECORD_KEYS, *_HUB_KEYS]
@@ -282,7 +324,7 @@ class MegatronSettings(Section):
     def split_weights(self) -> list[float]:
         parts = re.findall(r"[^\s,/]+", self.split)
         weights = [float(part) if _NUMBER.fullmatch(part) else -1 for part in parts]
-        if not 1 <= len(weights) <= 3 or min(weights) < 0 or not any(weights):
+        if not 1 <= len(weights) <= 3 or min(weights) < 0 or not 0 < sum(weights) < math.inf:
             raise BadKey("split", f"is {self.split!r}, but must be up to three shares, such as '98, 2, 0'")
         return weights + [0.0] * (3 - len(weights))
 

@@ -1,5 +1,6 @@
 """`generation`: how text is sampled."""
 
+from collections.abc import Iterable
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
@@ -21,6 +22,9 @@ class ContextStrategy(Section):
     @classmethod
     def prepare(cls, given: Any) -> Any:
         return {"type": given} if isinstance(given, str) else given
+
+    def unused(self) -> Iterable[str]:
+        return () if self.type == "sliding" else ("window",)
 
 
 def _own_tokenizer(given: Any) -> Any:

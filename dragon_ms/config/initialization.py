@@ -1,5 +1,6 @@
 """`model_config.initialization`: how the first weights are drawn."""
 
+from collections.abc import Iterable
 from typing import Annotated, Literal
 
 from pydantic import Field
@@ -29,6 +30,9 @@ class NeuronGains(Section):
     max_gain: Positive = 4.0
     """Cap on a gain, before the gains are scaled to a root mean square of 1."""
 
+    def unused(self) -> Iterable[str]:
+        return ("log_sigma", "max_gain") if self.kind == "iid" else ()
+
 
 class TopologyPrior(Section):
     """A mask that favours weights within communities of neurons."""
@@ -46,6 +50,11 @@ class TopologyPrior(Section):
     bridge_gain: Positive = 1.0
     """Factor on a bridge neuron's weights."""
 
+    def unused(self) -> Iterable[str]:
+        if self.kind == "iid":
+            return [key for key in type(self).model_fields if key != "kind"]
+        return () if self.bridge_fraction else ("bridge_gain",)
+
 
 class FiringTargets(Section):
     """The fixed thresholds of the two ReLUs. Any kind but `disabled` replaces `relu_threshold`."""
@@ -60,6 +69,12 @@ class FiringTargets(Section):
     """Threshold of x under `explicit_thresholds`."""
     y_threshold: float = 0.0
     """Threshold of the gate under `explicit_thresholds`."""
+
+    def unused(self) -> Iterable[str]:
+        if self.kind != "gaussian_estimate":
+            yield from ("x_target", "y_target")
+        if self.kind != "explicit_thresholds":
+            yield from ("x_threshold", "y_threshold")
 
 
 class Initialization(Section):
@@ -77,6 +92,9 @@ class Initialization(Section):
     """The topology mask."""
     firing_targets: FiringTargets = Field(default_factory=FiringTargets)
     """The ReLU thresholds."""
+
+    def unused(self) -> Iterable[str]:
+        return () if self.kind == "simple_normal" else ("simple_normal_std",)
 
 
 def initialization_without_table() -> Initialization:

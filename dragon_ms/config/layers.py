@@ -1,14 +1,18 @@
 """Lays settings over one another: `base_config` files first, then the file itself, then overrides."""
 
 import copy
-import os
 from collections.abc import Iterable, Mapping
 from functools import cache
 from itertools import permutations
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
+
+from pydantic import SecretStr, TypeAdapter, ValidationError
+from pydantic.fields import FieldInfo
 
 from dragon_ms.config.explain import KeyPath, all_sections
+from dragon_ms.config.model import ModelSettings, architecture_of
+from dragon_ms.config.paths import expand_home
 from dragon_ms.config.root import Config
 from dragon_ms.config.yaml_file import Document, parse_yaml, read_yaml
 from dragon_ms.errors import ConfigError
@@ -17,9 +21,13 @@ MAX_FILES = 64
 Overrides = Iterable[str] | Mapping[str, Any]
 """`a.b=VALUE` texts whose values are YAML, or a mapping from dotted keys to values."""
 
-# Free text and paths, which YAML would mangle: `ROMEO:` would become a table, and `run #2` would lose its end.
-_TEXT_KEYS = ("prompt", "template", "pattern", "output_dir", "load_checkpoint", "cache_dir", "vocab_path")
-_TEXT_OR_LIST_KEYS = ("input_data", "path")
+
+_OTHER_NULLS = ("", "~", "Null", "NULL")
+# Scripts rely on these keys taking even those as text, and on every other key being unset by them. It never grows.
+_KEYS_WITH_ONE_NULL = (
+    *("prompt", "input_data", "template", "pattern"),
+    *("output_dir", "load_checkpoint", "cache_dir", "vocab_path", "path"),
+)
 
 
 def read_with_bases(path: Path) -> Document:
@@ -63,7 +71,7 @@ def _read(path: Path, including: list[Path], seen: list[Path]) -> Document:
         origin = document.origins["base_config",]
         if not isinstance(base, str) or "\0" in base:
             raise ConfigError(f"{origin}: base_config must be a path or a list of paths")
-        base_path = path.parent / os.path.expanduser(base)
+        base_path = path.parent / expand_home(base)
         if not base_path.is_file():
             raise ConfigError(f"{origin}: base_config names {base_path}, which is not a file")
         merged = _over(merged, _read(base_path, [*including, path], seen))
@@ -80,10 +88,21 @@ def _merge(base: Any, top: Any) -> Any:
         return top
     if any(key in base and top.get(key, base[key]) != base[key] for key in ("type", "model_type")):
         return top
+    if "model_type" not in base and _leaves_bdh(base, top):
+        return top
     merged = dict(base)
     for key in top:
         _make_way(merged, key)
     return merged | {key: _merge(merged.get(key), value) for key, value in top.items()}
+
+
+def _leaves_bdh(base: dict[str, Any], top: dict[str, Any]) -> bool:
+    """A base without `model_type` shows by its keys that it is BDH's. With shared keys alone, it serves any model."""
+    chosen = architecture_of(top)
+    if chosen is ModelSettings:
+        return False
+    known = {*chosen.field_of_key(), *chosen.inert, *chosen.refused}
+    return any(key in ModelSettings.field_of_key() and key not in known for key in base)
 
 
 def _make_way(table: dict[str, Any], key: str) -> None:
@@ -109,11 +128,49 @@ def _split_override(text: str) -> tuple[str, Any]:
     key, separator, written = text.partition("=")
     if not separator:
         raise ConfigError(f"override {text!r}: has no value; write it like runner_config.max_steps=100")
-    name, ends = key.rpartition(".")[2], written[:1] + written[1:][-1:]
-    is_text = name in _TEXT_KEYS or (name in _TEXT_OR_LIST_KEYS and ends != "[]")
-    if is_text and ends not in ("''", '""') and written != "null":
+    if _stays_as_typed(key.rpartition(".")[2], written):
         return key, written
     return key, parse_yaml(written, f"override {key}").values
+
+
+def _stays_as_typed(name: str, written: str) -> bool:
+    """Free text and paths, which YAML would mangle: `ROMEO:` would become a table, and `run #2` would lose its end."""
+    field = _text_fields().get(name)
+    is_null = written == "null" or (written in _OTHER_NULLS and name not in _KEYS_WITH_ONE_NULL)
+    if field is None or is_null or _ends(written) in ("''", '""'):
+        return False
+    return not (_ends(written.strip()) == "[]" and _takes_lists(field))
+
+
+def _ends(text: str) -> str:
+    return text[:1] + text[1:][-1:]
+
+
+@cache
+def _text_fields() -> dict[str, FieldInfo]:
+    """The fields that hold free text or paths, under every name that a key may give them."""
+    sections = all_sections(Config)
+    fields = {
+        key: section.model_fields[name]
+        for section in sections
+        for key, name in section.field_of_key().items()
+        if _holds_text(section.model_fields[name].annotation)
+    }
+    homes = {key: home.rpartition(".")[2] for section in sections for key, home in section.moved.items()}
+    return fields | {key: fields[home] for key, home in homes.items() if home in fields}
+
+
+def _holds_text(annotation: Any) -> bool:
+    return annotation in (str, Path, SecretStr) or any(map(_holds_text, get_args(annotation)))
+
+
+def _takes_lists(field: FieldInfo) -> bool:
+    """Tried out, because a validator may turn a list into text, as that of `split` does."""
+    try:
+        TypeAdapter(field.rebuild_annotation()).validate_python(["1"])
+    except ValidationError:
+        return False
+    return True
 
 
 def _slot(parent: Any, step: str, key: str) -> Any:

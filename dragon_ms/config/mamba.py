@@ -1,5 +1,6 @@
 """`model_config.mamba`: the sizes and initial values of the three Mamba mixers."""
 
+import math
 from typing import Annotated, ClassVar
 
 from pydantic import AfterValidator, model_validator
@@ -8,6 +9,7 @@ from dragon_ms.config.section import BadKey, Count, Natural, Positive, Refused, 
 
 Rate = Annotated[Positive, AfterValidator(lambda value: max(value, 1e-6))]
 
+_MOST_TRIALS = 1 << 16
 _SHARED_KEYS = ("d_state", "expand", "dt_min", "dt_max")
 _HEAD_KEYS = ("headdim", "ngroups", "norm_eps", "chunk_size")
 KEYS_OF_MEMORY = {
@@ -22,7 +24,9 @@ KEYS_OF_MEMORY = {
 
 
 def _divisor_near(number: int, wanted: int) -> int:
-    return min((size for size in range(1, number + 1) if number % size == 0), key=lambda size: abs(size - wanted))
+    """The nearest divisor; of an absurd number, the nearest that a short search finds."""
+    small = [size for size in range(1, min(math.isqrt(number), _MOST_TRIALS) + 1) if number % size == 0]
+    return min([*small, *(number // size for size in reversed(small))], key=lambda size: abs(size - wanted))
 
 
 class MambaSettings(Section):

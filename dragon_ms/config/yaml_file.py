@@ -41,6 +41,13 @@ class _Loader(yaml.SafeLoader):
         self.depth -= 1
         return node
 
+    def fetch_more_tokens(self) -> None:
+        try:
+            super().fetch_more_tokens()
+        except (ValueError, OverflowError) as error:  # the scanner converts `\U00110000` and `%YAML 1.N` unchecked
+            problem = "an escape or a number is out of range; put a text with backslashes in single quotes"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=self.get_mark()) from error
+
 
 class _Dumper(yaml.SafeDumper):
     """Quotes whatever either kind of reader would take for a number, and keeps lists of plain values on one line."""

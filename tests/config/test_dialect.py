@@ -7,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dragon_ms.config import load_config, parse_config
-from dragon_ms.config.yaml_file import parse_yaml, to_yaml
+from dragon_ms.config.layers import apply_overrides
+from dragon_ms.config.yaml_file import Document, parse_yaml, to_yaml
 from dragon_ms.errors import ConfigError
 
 JOB = """\
@@ -245,3 +246,32 @@ def test_a_wrong_override_is_refused(write, override, message):
 @given(st.text() | st.sampled_from(["1e-4", "010", "no", "null", "1_0", "12:30", "<<", "\x85"]))
 def test_any_text_survives_writing_and_reading(text):
     assert parse_yaml(to_yaml({"key": text}), "text").values == {"key": text}
+
+
+@pytest.mark.parametrize("typed", ["tb #2", "ROMEO:", "[a]", "yes"])
+def test_every_text_and_path_stays_as_typed(typed):
+    keys = ["tensorboard_dir", "write_trigger_text", "path_to_cache", "prompts", "interface_checkpoint_path"]
+    keys += ["init_checkpoint_path", "resume_run_dir", "repo_id", "field_separator", "token"]
+    apply_overrides(document := Document({}), [f"{key}={typed}" for key in keys])
+    assert document.values == dict.fromkeys(keys, typed)
+
+
+def test_lists_nulls_and_quotes_are_still_yaml_in_an_override_of_text():
+    overrides = ["split=[9, 1]", "data_path=[3, a]", "train_files=a #1", "revision=", "prompt=", "url=null"]
+    apply_overrides(document := Document({}), [*overrides, r'field_separator="\t"'])
+    assert list(document.values.values()) == [[9, 1], [3, "a"], "a #1", None, "", None, "\t"]
+
+
+@pytest.mark.parametrize(("base", "layers"), [("{n_layer: 2, latent_total: 1024}", 6), ("{n_layer: 2}", 2)])
+def test_another_architecture_starts_afresh_over_a_base_with_bdhs_own_keys(write, base, layers):
+    write(f"model: {{model_config: {base}}}", "base.yaml")
+    settings = load_config(
+        write("base_config: base.yaml\nmodel: {model_config: {model_type: telechat3}}")
+    ).model_settings
+    assert (settings.model_type, settings.n_layer) == ("telechat3", layers)
+
+
+@pytest.mark.parametrize("escape", [r"\U00110000", r"\UFFFFFFFF"])
+def test_an_escape_beyond_unicode_is_named_with_its_line(write, escape):
+    with pytest.raises(ConfigError, match=":2: is not valid YAML: an escape"):
+        load_config(write(f'seed: 1\ngeneration: {{prompt: "{escape}"}}'))

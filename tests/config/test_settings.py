@@ -217,3 +217,29 @@ def test_an_access_token_is_never_written_or_shown():
         with pytest.raises(ConfigError) as error:
             parse_config({"train_dataset": wrong})
         assert "hf_secret" not in str(error.value) + str(error.value.__cause__)
+
+
+@pytest.mark.parametrize(
+    ("section", "idle", "waking"),
+    [
+        (f"{MODEL}.initialization", {"simple_normal_std": 0.5}, {"kind": "simple_normal"}),
+        (f"{MODEL}.initialization.neuron_gains", {"log_sigma": 2}, {"kind": "heavy_tailed_log_normal"}),
+        (f"{MODEL}.initialization.topology_prior", {"community_count": 8}, {"kind": "modular_bridges"}),
+        (f"{MODEL}.initialization.firing_targets", {"x_target": 0.3}, {"kind": "gaussian_estimate"}),
+        (f"{MODEL}.initialization.firing_targets", {"y_threshold": 0.3}, {"kind": "explicit_thresholds"}),
+        ("generation.context_strategy", {"window": 64}, {"type": "sliding"}),
+        ("train_dataset.data_loader", {"text_fields": ["a", "b"], "field_separator": " "}, {"template": None}),
+    ],
+)
+def test_a_key_that_its_neighbour_leaves_idle_is_in_the_notice(caplog, section, idle, waking):
+    job = {"train_dataset": {"data_loader": HUB | {"template": "{text}"}}}
+    parse_config(parse_config(job, {section: idle | waking}).to_mapping())
+    assert caplog.messages == []
+    parse_config(job, {section: idle})
+    assert caplog.messages == [f"These keys have no effect here: {', '.join(f'{section}.{key}' for key in idle)}"]
+
+
+@pytest.mark.parametrize(("n_embd", "divisor"), [(100, 100), (72, 144), (10**30 + 1, 122)])
+def test_a_headdim_that_fits_is_suggested_for_any_width(n_embd, divisor):
+    with pytest.raises(ConfigError, match=f"; {divisor} does"):
+        parse_model_settings({"n_embd": n_embd, "n_head": 1, "sequence_kernel": "mamba2_state_space_duality"})
