@@ -14,7 +14,7 @@ import numpy as np
 
 from dragon_ms.checkpoint.lineage import Lineage, as_json, common_ancestry, describe_lineage, name_of
 from dragon_ms.checkpoint.records import Ancestor
-from dragon_ms.checkpoint.stored_model import StoredModel
+from dragon_ms.checkpoint.stored_model import StoredModel, tokenizer_of
 from dragon_ms.checkpoint.tensors import LazyTensor, TensorInfo, stored_whole
 from dragon_ms.config import ModelSettings
 from dragon_ms.errors import CheckpointError
@@ -70,6 +70,7 @@ def merge_models(models: Sequence[StoredModel], path: Path, *, allow_unrelated: 
     for member in members[1:]:
         _check_alike(members[0], member)
     lineage = _lineage(models, allow_unrelated)
+    _check_tokenizers(models)
     settings = _with_limits(models[0].settings, members[0].limits)
     settings = settings.replace(latent_total=neurons, mlp_internal_dim_multiplier=None)
     tensors = {
@@ -125,6 +126,16 @@ def _check_alike(first: _Member, other: _Member) -> None:
             f"{first.model.path} and {other.model.path} cannot be merged: {'; '.join(lines)}. "
             "Fine-tune both from one model, and leave its settings as they are."
         )
+
+
+def _check_tokenizers(models: Sequence[StoredModel]) -> None:
+    first = tokenizer_of(models[0])
+    for model in models[1:]:
+        if (other := tokenizer_of(model)).identity != first.identity:
+            raise CheckpointError(
+                f"{models[0].path} and {model.path} cannot be merged: their tokenizers differ ({first}; {other}), "
+                "so a token id means different things to them."
+            )
 
 
 def _lineage(models: Sequence[StoredModel], allow_unrelated: bool) -> Lineage:

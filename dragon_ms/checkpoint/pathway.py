@@ -1,6 +1,7 @@
 """To and from the `state_dict` of Pathway's BDH, as a safetensors or a PyTorch file."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,7 @@ PATHWAY_NAME = {
 }
 TORCH_SUFFIXES = (".pt", ".pth", ".bin")
 _WRAPPER_PREFIXES = ("_orig_mod.", "module.")  # added by torch.compile and DistributedDataParallel
+_SAFE_TORCH = (2, 6)  # before it, a crafted file runs code in spite of weights_only (CVE-2025-32434)
 _PATHWAY_MATHEMATICS = {
     "rotary_embedding": "rope",
     "normalization": {"affine": False},
@@ -142,6 +144,12 @@ def _torch(path: Path) -> Any:
 
 def _load_with_torch(path: Path) -> dict[str, LazyTensor]:
     torch = _torch(path)
+    if tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) < _SAFE_TORCH:
+        needed = ".".join(map(str, _SAFE_TORCH))
+        raise CheckpointError(
+            f"{path} is not read, because PyTorch {torch.__version__} may run code from it. "
+            f"Upgrade with `pip install 'torch>={needed}'`, or use a .safetensors file."
+        )
     try:
         state = torch.load(path, map_location="cpu", weights_only=True)  # runs no code from the file
     except Exception as error:  # a damaged file raises whatever its unpickler meets

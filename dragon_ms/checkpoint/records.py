@@ -25,6 +25,7 @@ def _known_dtype(dtype: str) -> str:
 
 
 Size = Annotated[int, Field(ge=0, lt=2**48)]
+FileName = Annotated[str, Field(pattern=r"^[^/\x00]+$")]
 Sizes = Annotated[tuple[Size, ...], Field(max_length=16)]
 
 
@@ -33,7 +34,7 @@ class Record(BaseModel):
 
 
 class StoredFile(Record):
-    """A rank's safetensors file."""
+    """A rank's safetensors file, or one of the tokenizer's."""
 
     bytes: Size
     crc32: Size
@@ -88,14 +89,29 @@ class StepRecord(Record):
     files: Annotated[list[StoredFile], Field(min_length=1)]
     """By rank."""
     tensors: dict[str, StoredTensor]
+    tokenizer_files: dict[FileName, StoredFile] = {}
+    contents_crc32: Size | None = None
+    """Of `files`, `tensors` and `tokenizer_files`. Older checkpoints have neither this nor the last of those."""
 
     def checksum(self) -> int:
         return zlib.crc32(json.dumps([self.step, self.run]).encode())
+
+    def contents_checksum(self) -> int:
+        # Field by field, so that a field that is added later leaves the stored checksums valid.
+        files = [[file.bytes, file.crc32] for file in self.files]
+        tokenizer = {name: [file.bytes, file.crc32] for name, file in self.tokenizer_files.items()}
+        tensors = {
+            name: [tensor.shape, tensor.dtype, [[piece.offset, piece.size, piece.ranks] for piece in tensor.pieces]]
+            for name, tensor in self.tensors.items()
+        }
+        return zlib.crc32(json.dumps([files, tensors, tokenizer], sort_keys=True).encode())
 
     @model_validator(mode="after")
     def _check_unchanged(self) -> "StepRecord":
         if self.run_crc32 not in (None, self.checksum()):
             raise ValueError("step or run has changed since it was saved (after an edit by hand, remove run_crc32)")
+        if self.contents_crc32 is not None and self.contents_crc32 != self.contents_checksum():
+            raise ValueError("the list of files and tensors has changed since it was saved")
         return self
 
 

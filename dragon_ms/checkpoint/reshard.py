@@ -7,7 +7,7 @@ from pathlib import Path
 from dragon_ms.checkpoint.durable import new_output
 from dragon_ms.checkpoint.lineage import as_json
 from dragon_ms.checkpoint.step_folder import Checkpoint, Part, seal, write_rank
-from dragon_ms.checkpoint.stored_model import StoredModel
+from dragon_ms.checkpoint.stored_model import StoredModel, check_tokenizer
 from dragon_ms.checkpoint.tensors import LazyTensor, Region, Shape, TensorInfo, box_of
 
 Placement = Callable[[str, Shape], Mapping[int, Region]]
@@ -26,6 +26,7 @@ def reshard(
     remove_redundancy: bool = False,
 ) -> None:
     """Writes a new step folder with all that the source holds, optimizer state included. The defaults merge it."""
+    check_tokenizer(model)
     if isinstance(model.source, Checkpoint):
         infos, read, meta = model.source.tensors, model.source.read, model.meta
     else:

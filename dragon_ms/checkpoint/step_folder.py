@@ -77,27 +77,25 @@ class Checkpoint(TensorSet):
         return tokenizer_in(self.path)
 
     def verify(self, ranks: Sequence[int] | None = None) -> None:
-        """Reads the files of these ranks, or of all, and compares their checksums."""
-        for rank in range(self.world_size) if ranks is None else ranks:
-            path = rank_file(self.path, rank)
+        """Reads the files of these ranks, or of all, and compares their checksums. The tokenizer counts as rank 0's."""
+        ranks = range(self.world_size) if ranks is None else ranks
+        files = {rank_file(self.path, rank): self.record.files[rank] for rank in ranks}
+        for path, saved in (files | (self._tokenizer_files() if 0 in ranks else {})).items():
             try:
-                is_intact = checksum(path) == self.record.files[rank].crc32
+                is_intact = checksum(path) == saved.crc32
             except OSError as error:
                 raise CheckpointError(f"Cannot read {path}: {error.strerror}.") from error
             if not is_intact:
                 raise CheckpointError(f"{path} is damaged: its bytes have changed since it was saved.")
 
+    def _tokenizer_files(self) -> dict[Path, StoredFile]:
+        return {self.path / TOKENIZER_FOLDER / name: saved for name, saved in self.record.tokenizer_files.items()}
+
     def _check_files(self) -> None:
         for rank, saved in enumerate(self.record.files):
-            path = rank_file(self.path, rank)
-            if not path.is_file():
-                raise CheckpointError(
-                    f"{path} is missing: it is the shard of rank {rank} of {self.world_size}. "
-                    "Copy the whole step folder, with every rank's folder in it."
-                )
-            if (size := path.stat().st_size) != saved.bytes:
-                state = "truncated" if size < saved.bytes else "damaged"
-                raise CheckpointError(f"{path} is {state}: it has {size:,} bytes, but was saved with {saved.bytes:,}.")
+            _check_size(rank_file(self.path, rank), saved, f"the shard of rank {rank} of {self.world_size}")
+        for path, saved in self._tokenizer_files().items():
+            _check_size(path, saved, "part of the model's tokenizer")
 
     def _pieces_of(self, name: str, tensor: StoredTensor) -> list[Piece]:
         infos = [TensorInfo(piece.size, tensor.dtype) for piece in tensor.pieces]
@@ -112,6 +110,14 @@ class Checkpoint(TensorSet):
             Piece(piece.offset, piece.size, partial(read_box, rank_file(self.path, piece.ranks[0]), name, info))
             for piece, info in zip(tensor.pieces, infos, strict=True)
         ]
+
+
+def _check_size(path: Path, saved: StoredFile, role: str) -> None:
+    if not path.is_file():
+        raise CheckpointError(f"{path} is missing: it is {role}. Copy the whole step folder, with every folder in it.")
+    if (size := path.stat().st_size) != saved.bytes:
+        state = "truncated" if size < saved.bytes else "damaged"
+        raise CheckpointError(f"{path} is {state}: it has {size:,} bytes, but was saved with {saved.bytes:,}.")
 
 
 def write_rank(folder: Path, rank: int, parts: Mapping[str, Part], remove_redundancy: bool) -> RankRecord:
@@ -140,12 +146,15 @@ def seal(folder: Path, step: int, meta: Mapping[str, Any], ranks: Sequence[RankR
     tensors = {name: _join(name, [rank.tensors[name] for rank in ranks if name in rank.tensors]) for name in names}
     files = [rank.file for rank in ranks]
     record = StepRecord(format_version=FORMAT_VERSION, step=step, run=dict(meta), files=files, tensors=tensors)
-    record.run_crc32 = record.checksum()
-    write_record(folder / META_FILE, record)
-    sync(folder / META_FILE)
     if tokenizer:
         copy_folder(tokenizer, folder / TOKENIZER_FOLDER)
         sync_tree(folder / TOKENIZER_FOLDER)
+        for file in sorted((folder / TOKENIZER_FOLDER).iterdir()):
+            if not file.name.startswith("."):  # what a file manager or NFS leaves there may change or go
+                record.tokenizer_files[file.name] = StoredFile(bytes=file.stat().st_size, crc32=checksum(file))
+    record.run_crc32, record.contents_crc32 = record.checksum(), record.contents_checksum()
+    write_record(folder / META_FILE, record)
+    sync(folder / META_FILE)
     sync(folder)
 
 

@@ -18,7 +18,10 @@ from dragon_ms.checkpoint.store import find_checkpoint
 from dragon_ms.checkpoint.tensor_file import open_tensors, write_tensors
 from dragon_ms.checkpoint.tensors import Box, LazyTensor, TensorInfo, TensorSet, stored_whole
 from dragon_ms.config import ModelSettings, parse_model_settings
-from dragon_ms.errors import CheckpointError, ConfigError
+from dragon_ms.config.architecture import Architecture
+from dragon_ms.config.paths import expand_home
+from dragon_ms.data.tokenizers import PretokenizedTokenizer, Tokenizer, load_tokenizer
+from dragon_ms.errors import CheckpointError, ConfigError, DataError
 from dragon_ms.model.low_bit.packed_weight import PackedWeight
 from dragon_ms.model.weights import check_fit, weight_specs
 
@@ -26,7 +29,6 @@ WEIGHTS_FILE = "model.safetensors"
 SETTINGS_FILE = "model.json"
 FREQUENCIES = "rope_frequencies"
 """Never stored in half precision: a position multiplies its rounding error."""
-_KEYS_OF_THE_JOB = ("offset", "pp_interleave_num", "fused_kernels")
 
 
 @dataclass
@@ -93,7 +95,7 @@ class StoredModel:
 
 def open_model(path: str | Path) -> StoredModel:
     """Opens a run folder (its newest whole checkpoint), a step folder or an export. No code is run from it."""
-    path = Path(path).expanduser()
+    path = expand_home(path)
     folder = path.parent if path.name in (WEIGHTS_FILE, SETTINGS_FILE) and path.exists() else path
     if (folder / SETTINGS_FILE).is_file():
         return _open_export(folder)
@@ -115,11 +117,28 @@ def model_of(checkpoint: Checkpoint) -> StoredModel:
     return StoredModel(checkpoint.path, settings, checkpoint, checkpoint.tokenizer_dir, *records)
 
 
+def tokenizer_of(stored: StoredModel) -> Tokenizer:
+    """A model that carries no tokenizer speaks in ids."""
+    assert stored.settings.vocab_size
+    if stored.tokenizer_dir is None:
+        return PretokenizedTokenizer(stored.settings.vocab_size)
+    return load_tokenizer(stored.tokenizer_dir)
+
+
+def check_tokenizer(model: StoredModel) -> None:
+    """Before a copy is made. Exports and older checkpoints have no checksums that would show the damage."""
+    try:
+        tokenizer_of(model)
+    except DataError as error:
+        raise CheckpointError(f"{error} Restore the tokenizer of {model.path}; nothing was written.") from error
+
+
 def write_export(model: StoredModel, folder: Path, dtype: str = "float32", *, pack: bool = True) -> None:
     """Writes the weights, the settings and the tokenizer to a new folder, one tensor at a time.
 
     A low-bit model's weights are packed where its settings ask for that, unless `pack` is false.
     """
+    check_tokenizer(model)
     tensors, metadata = model.lazy_weights(dtype), dict[str, str]()
     if pack and (names := packed_bits(model.settings)):
         codes, metadata = pack_weights(model.settings, model.lazy_weights(), model.packed)
@@ -146,7 +165,8 @@ def _open_export(folder: Path) -> StoredModel:
 def _stored_settings(mapping: Any, origin: Path) -> ModelSettings:
     if not isinstance(mapping, dict) or not mapping.get("vocab_size"):
         raise CheckpointError(f"{origin} does not hold a model's settings with their vocab_size.")
+    of_the_job = Architecture.execution_keys  # not a subclass's, which also restate the model's own keys
     try:
-        return parse_model_settings({key: value for key, value in mapping.items() if key not in _KEYS_OF_THE_JOB})
+        return parse_model_settings({key: value for key, value in mapping.items() if key not in of_the_job})
     except ConfigError as error:
         raise CheckpointError(f"{origin} holds model settings that cannot be used: {error}") from error

@@ -62,9 +62,9 @@ def raw_bytes(array: np.ndarray) -> memoryview:
 
 
 def checksum(path: Path) -> int:
-    crc = 0
+    crc, block_bytes = 0, min(_BLOCK_BYTES, path.stat().st_size)  # a read reserves all that it asks for
     with path.open("rb") as file:
-        while block := file.read(_BLOCK_BYTES):
+        while block := file.read(block_bytes):
             crc = zlib.crc32(block, crc)
     return crc
 

@@ -8,7 +8,9 @@ import pytest
 import dragon_ms
 from dragon_ms.checkpoint import CheckpointStore, open_model
 from dragon_ms.checkpoint.lineage import run_lineage
+from dragon_ms.checkpoint.merge import merge_models
 from dragon_ms.data import ByteTokenizer, PretokenizedTokenizer
+from dragon_ms.errors import CheckpointError
 from tests.checkpoint.helpers import SETTINGS, assert_same, training_state
 
 BYTES = ByteTokenizer()
@@ -120,6 +122,13 @@ def test_what_cannot_be_merged_is_named(dragon, trained, tmp_path, other, words,
     status, _, err = dragon("merge", *words.split())
     assert (status, sorted(tmp_path.rglob("*"))) == (2, before)
     assert message in err
+
+
+def test_the_function_refuses_other_tokenizers_as_the_command_does(trained, tmp_path):
+    trained("a")
+    trained("b", "a", tokenizer=PretokenizedTokenizer(259))
+    with pytest.raises(CheckpointError, match="tokenizers differ"):
+        merge_models([open_model("a"), open_model("b")], tmp_path / "new")
 
 
 @pytest.mark.slow

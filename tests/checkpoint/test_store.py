@@ -10,11 +10,12 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from dragon_ms.checkpoint import CheckpointStore, open_checkpoint, step_folder
+from dragon_ms.checkpoint import CheckpointStore, open_checkpoint, step_folder, together
 from dragon_ms.checkpoint.step_folder import rank_file
 from dragon_ms.checkpoint.tensors import BFLOAT16
-from dragon_ms.errors import CheckpointError
-from tests.checkpoint.helpers import assert_same
+from dragon_ms.data import ByteTokenizer
+from dragon_ms.errors import CheckpointError, DataError, DragonError
+from tests.checkpoint.helpers import assert_same, on_ranks
 
 
 def tensors_of(step):
@@ -197,3 +198,26 @@ def test_a_checkpoint_is_found_by_any_path_that_leads_to_it(tmp_path):
     folder = store_with(tmp_path, [5]).path_of(5)
     for path in (tmp_path, folder.parent, folder, folder / "meta.json", folder / "rank_0", rank_file(folder, 0)):
         assert open_checkpoint(path).path == folder
+
+
+@pytest.mark.parametrize(
+    ("damage", "words"), [(truncate, "is truncated"), (flip_a_bit, "bytes have changed"), (Path.unlink, "is missing")]
+)
+def test_a_checkpoint_with_a_damaged_tokenizer_is_passed_over(tmp_path, caplog, damage, words):
+    ByteTokenizer().save(tmp_path / "tokenizer")
+    store = store_with(tmp_path, [1, 2])
+    damage(file := store.path_of(2) / "tokenizer/dragon_tokenizer.json")
+    assert store.latest().step == open_checkpoint(tmp_path).step == 1
+    assert str(file) in caplog.text and words in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("raised", "shared"), [(DataError, DataError), (CheckpointError, CheckpointError), (OSError, DragonError)]
+)
+def test_one_ranks_mistake_is_raised_on_all_as_the_same_kind(raised, shared):
+    def act(world):
+        if world.rank == 1:
+            raise raised("no luck")
+
+    first, second = (each.exception() for each in on_ranks(2, lambda world: together(world, lambda: act(world))))
+    assert (type(first), str(first), type(second)) == (shared, "rank 1: no luck", raised)
