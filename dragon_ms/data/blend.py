@@ -7,8 +7,10 @@ import numpy as np
 from dragon_ms.data.cache import Cache
 from dragon_ms.data.gather import Gatherer
 from dragon_ms.data.index_loops import blend
-from dragon_ms.data.packed import PackedSamples
+from dragon_ms.data.packed import PackedSamples, check_index_fits
 from dragon_ms.data.samples import CorpusShare, Samples
+
+_BYTES_A_SAMPLE = 10  # an int16 for its corpus, and an int64 for its number there
 
 
 def normalize(weights: Sequence[float]) -> list[float]:
@@ -24,6 +26,7 @@ class BlendedSamples(Samples):
         limits = [len(part) for part in parts]
 
         def build() -> dict[str, np.ndarray]:
+            check_index_fits(length, _BYTES_A_SAMPLE * length)
             corpus, number = blend(np.array(self._shares), np.array(limits), length)
             return {"corpus": corpus, "number": number.astype(np.min_scalar_type(max(limits)))}
 

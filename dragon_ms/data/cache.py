@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 from filelock import FileLock
 
+from dragon_ms.config.paths import expand_home
 from dragon_ms.errors import DataError
 
 logger = logging.getLogger(__name__)
@@ -40,15 +41,15 @@ def file_stamp(path: Path) -> list[Any]:
 def default_cache_dir() -> Path:
     """The root of all that is cached for this user. It need not exist yet."""
     if chosen := os.environ.get("DRAGON_CACHE_DIR"):
-        return Path(chosen).expanduser()
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "dragon_ms"
+        return expand_home(chosen)
+    return expand_home(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "dragon_ms"
 
 
 class Cache:
     """Entries under `folder`; where that is read-only, under the user's cache or the temporary folder."""
 
     def __init__(self, folder: str | Path | None = None) -> None:
-        self.folder = Path(folder).expanduser() if folder else default_cache_dir()
+        self.folder = expand_home(folder) if folder else default_cache_dir()
         self.is_chosen = bool(folder)
         self._temporary = Path(tempfile.gettempdir()) / f"dragon_ms-{os.getuid()}"
 

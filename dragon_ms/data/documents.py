@@ -5,6 +5,7 @@ import re
 import reprlib
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -60,6 +61,8 @@ class Chunk:
     format: Format
     records: list[Record] = field(default_factory=list)
     stored_bytes: int = 0
+    normalize_newlines: bool = False
+    """Whether that is still to be done: line ends inside JSON and Parquet show only once a record is parsed."""
 
     def locate(self, record: Record, problem: DataError) -> str:
         line = record.line + (problem.lines_before if isinstance(problem, _NotUnicode) and self.format == "text" else 0)
@@ -85,7 +88,9 @@ def read_chunks(
     count = 0
     for path in files:
         with open_input(path, options.encoding) as file:
-            chunk, size, reported = Chunk(path, format_of(file, options)), 0, 0
+            file_format = format_of(file, options)
+            new_chunk = partial(Chunk, path, file_format, normalize_newlines=options.normalizes_records(file_format))
+            chunk, size, reported = new_chunk(), 0, 0
             for record in read_records(file, options, rules.fields):
                 count += not record.continues
                 if max_records and count > max_records:
@@ -94,7 +99,7 @@ def read_chunks(
                     chunk.stored_bytes = file.stored_bytes_read() - reported
                     reported += chunk.stored_bytes
                     yield chunk
-                    chunk, size = Chunk(path, chunk.format), 0
+                    chunk, size = new_chunk(), 0
                 chunk.records.append(record)
                 size += _size(record.content)
             chunk.stored_bytes = path.stat().st_size - reported
@@ -108,7 +113,7 @@ def read_texts(chunks: Iterable[Chunk], rules: DocumentRules) -> Iterator[str]:
     for chunk in chunks:
         for record in chunk.records:
             try:
-                content = _content(record, chunk.format, rules, accepts_raw_bytes=False)
+                content = _content(record, chunk, rules, accepts_raw_bytes=False)
                 if not isinstance(content, str):
                     raise DataError("the record holds token ids, but a vocabulary is fitted to text.")
                 yield content
@@ -123,7 +128,7 @@ def encode_chunk(chunk: Chunk, rules: DocumentRules, tokenizer: Tokenizer) -> En
     eod = None if rules.eod is None else np.array([rules.eod], np.int32)
     for record in chunk.records:
         try:
-            ids = _encode(record, chunk.format, rules, tokenizer)
+            ids = _encode(record, chunk, rules, tokenizer)
             empty += len(ids) == 0 and record.is_whole
             if eod is not None and record.ends:
                 ids = np.concatenate((ids, eod))
@@ -143,8 +148,8 @@ def encode_chunk(chunk: Chunk, rules: DocumentRules, tokenizer: Tokenizer) -> En
     return EncodedChunk(tokens, lengths, continues, empty, dropped, problems, chunk.stored_bytes)
 
 
-def _encode(record: Record, file_format: Format, rules: DocumentRules, tokenizer: Tokenizer) -> np.ndarray:
-    content = _content(record, file_format, rules, tokenizer.accepts_raw_bytes)
+def _encode(record: Record, chunk: Chunk, rules: DocumentRules, tokenizer: Tokenizer) -> np.ndarray:
+    content = _content(record, chunk, rules, tokenizer.accepts_raw_bytes)
     if isinstance(content, str):
         return tokenizer.encode_continuation(content) if record.continues else tokenizer.encode(content)
     if not isinstance(tokenizer, PretokenizedTokenizer):
@@ -152,15 +157,17 @@ def _encode(record: Record, file_format: Format, rules: DocumentRules, tokenizer
     return tokenizer.checked(content)
 
 
-def _content(record: Record, file_format: Format, rules: DocumentRules, accepts_raw_bytes: bool) -> str | list[int]:
+def _content(record: Record, chunk: Chunk, rules: DocumentRules, accepts_raw_bytes: bool) -> str | list[int]:
     content = record.content
     if isinstance(content, DataError):
         raise content
-    if file_format != "text":
+    if chunk.format != "text":
         content = _fill(_parse_json(content) if isinstance(content, str) else content, rules)
         if isinstance(content, list):
             return content
-    if not (file_format == "text" and accepts_raw_bytes):
+    if chunk.normalize_newlines:
+        content = content.replace("\r\n", "\n").replace("\r", "\n")
+    if not (chunk.format == "text" and accepts_raw_bytes):
         _check_unicode(content)
     needs_newline = rules.end_with_newline and record.ends and not content.endswith("\n")
     return content + "\n" if needs_newline else content

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from dragon_ms.config.data import TextDataLoader
+from dragon_ms.config.paths import expand_home
 from dragon_ms.data.input_files import Format, format_of_name
 from dragon_ms.errors import DataError
 
@@ -56,7 +57,7 @@ class Repository:
         self._settings = settings
         self._name = str(settings.repo_id)
         self.format: Format = settings.format or "jsonl"
-        folder = Path(self._name).expanduser()
+        folder = expand_home(self._name)
         self.folder = folder if folder.is_dir() else None
 
     def train_files(self) -> Iterator[Path]:

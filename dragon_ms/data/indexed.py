@@ -14,6 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
+from dragon_ms.config.paths import expand_home
 from dragon_ms.data.cache import Cache, file_stamp
 from dragon_ms.errors import DataError
 
@@ -31,7 +32,7 @@ _QUICK_SURVEY_BYTES = 1 << 23
 
 def strip_extension(path: str | Path) -> Path:
     """The prefix of a corpus that may be named by either of its files."""
-    path = Path(path).expanduser()
+    path = expand_home(path)
     return path.with_suffix("") if path.suffix in (".bin", ".idx") and not Path(f"{path}.idx").exists() else path
 
 

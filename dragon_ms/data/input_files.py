@@ -13,6 +13,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, Any, Literal
 
+from dragon_ms.config.paths import expand_home
 from dragon_ms.errors import DataError
 
 logger = logging.getLogger(__name__)
@@ -110,14 +111,14 @@ def open_input(path: Path, encoding: str | None = None) -> Iterator[InputFile]:
 
 def read_text(path: str | Path) -> str:
     """A whole text file, line ends unchanged. Bytes that are not UTF-8 survive the byte tokenizer."""
-    with open_input(Path(path).expanduser()) as file:
+    with open_input(expand_home(path)) as file:
         return file.text(newline="").read()
 
 
 def list_files(paths: Iterable[str | Path], file_format: Format | None = None) -> list[Path]:
     """The files that `paths` name. A folder stands for the data files under it, sorted by path."""
     files = []
-    for path in (Path(path).expanduser() for path in paths):
+    for path in (expand_home(path) for path in paths):
         if not path.exists():
             raise _missing(path)
         files += _data_files(path, file_format) if path.is_dir() else [path]

@@ -37,6 +37,12 @@ class MegatronLoader(Loader):
         if eod is None and any(switches.values()):
             key = next(key for key in switches if switches[key])
             raise ConfigError(f"data_loader.config.{key} needs the id that ends a document; set data_loader.config.eod")
+        if eod is not None and vocab_size and eod >= vocab_size and any(switches.values()):
+            logger.warning(
+                "data_loader.config.eod is %d, outside the vocabulary of %d ids, so no document ever ends and %s will "
+                "do nothing. Set eod to the id that ends the corpus's documents",
+                *(eod, vocab_size, ", ".join(key for key in switches if switches[key])),
+            )
         pad = config.pad
         if pad == eod:
             logger.warning("pad and eod are both %d, so, as in megatron-core, no token counts as padding", pad)

@@ -9,6 +9,8 @@ from dragon_ms.data.gather import Gatherer, PackedCorpus
 from dragon_ms.data.index_loops import Shuffler
 from dragon_ms.data.indexed import IndexedCorpus
 from dragon_ms.data.samples import CorpusShare, SampleRules, Samples
+from dragon_ms.errors import DataError
+from dragon_ms.model.capacity import machine_bytes
 
 _PLACES_AT_ONCE = 1 << 16
 _WHOLE_LAST_EPOCH = 0.8
@@ -69,6 +71,9 @@ class PackedSamples(Samples):
 
 def build_index(lengths: np.ndarray, packing: Packing) -> dict[str, np.ndarray]:
     """`order`: the sequences of all epochs. `starts`: where each sample begins in it. `shuffle`: the samples' order."""
+    places = (packing.end_sequence - packing.first_sequence) * packing.epochs
+    bytes_a_sample = _smallest_index_type(packing.samples).itemsize + 2 * _smallest_index_type(places).itemsize
+    check_index_fits(packing.samples, np.dtype(np.uint32).itemsize * places + bytes_a_sample * packing.samples)
     order = np.tile(np.arange(packing.first_sequence, packing.end_sequence, dtype=np.uint32), packing.epochs)
     shuffle = np.arange(packing.samples, dtype=_smallest_index_type(packing.samples))
     order_cut, shuffle_cut = len(order), len(shuffle)
@@ -79,6 +84,15 @@ def build_index(lengths: np.ndarray, packing: Packing) -> dict[str, np.ndarray]:
     for part in (order[:order_cut], order[order_cut:], shuffle[:shuffle_cut], shuffle[shuffle_cut:]):
         shuffler.shuffle(part)
     return {"order": order, "starts": _sample_starts(np.array(lengths), order, packing), "shuffle": shuffle}
+
+
+def check_index_fits(samples: int, needed_bytes: int) -> None:
+    """An index is built in memory, before it is mapped from the cache."""
+    if needed_bytes > (room := machine_bytes()):
+        raise DataError(
+            f"The index of {samples:,} samples needs at least {needed_bytes:,} bytes, and this machine has {room:,}. "
+            "Lower data_loader.sizes."
+        )
 
 
 def _sample_starts(lengths: np.ndarray, order: np.ndarray, packing: Packing) -> np.ndarray:

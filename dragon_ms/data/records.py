@@ -30,6 +30,10 @@ class ReadOptions:
     encoding: str | None = None
     normalize_newlines: bool = False
 
+    def normalizes_records(self, file_format: Format | None) -> bool:
+        """Whether line ends are changed in each parsed record. In text and CSV, reading the file has done it."""
+        return self.normalize_newlines and file_format in ("jsonl", "parquet")
+
 
 class Record(NamedTuple):
     line: int
@@ -115,6 +119,7 @@ def _json_values(file: InputFile, text: IO[str]) -> Iterator[Record]:
             continue
         try:
             value, end = decoder.raw_decode(held, start)
+            content = value if isinstance(value, dict) else json.dumps(value)
         except json.JSONDecodeError as error:
             if len(held) < _LONGEST_RECORD and (more := text.read(max(PIECE_CHARS, len(held) - start))):
                 held, start = held[start:] + more, 0
@@ -123,7 +128,10 @@ def _json_values(file: InputFile, text: IO[str]) -> Iterator[Record]:
                 return
             line += held.count("\n", start, error.pos)
             raise DataError(f"{file.path}, line {line}: broken JSON ({error.msg}). Mend the file there.") from None
-        yield Record(line, value if isinstance(value, dict) else json.dumps(value))
+        except (ValueError, RecursionError) as error:
+            problem = "it is nested too deeply" if isinstance(error, RecursionError) else "a number is too long"
+            raise DataError(f"{file.path}, line {line}: broken JSON ({problem}). Mend the file there.") from None
+        yield Record(line, content)
         line, start = line + held.count("\n", start, end), end
 
 

@@ -1,16 +1,18 @@
 """Where a `TextDataLoader` finds its files, and the rules by which they become documents."""
 
+import base64
 import hashlib
 import itertools
 import shutil
+import urllib.parse
 import urllib.request
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass, field, replace
-from http.client import HTTPException
+from http.client import HTTPException, InvalidURL
 from pathlib import Path
 from typing import Any
 
-from dragon_ms.config.data import TextDataLoader
+from dragon_ms.config.data import TextDataLoader, without_credentials
 from dragon_ms.data.cache import Cache, file_stamp
 from dragon_ms.data.documents import Chunk, DocumentRules, read_chunks, read_texts
 from dragon_ms.data.hub import Repository, with_preset
@@ -20,6 +22,8 @@ from dragon_ms.errors import DataError
 
 SHAKESPEARE_FILE = "tinyshakespeare.txt"
 SHAKESPEARE_URL = "https://raw.githubusercontent.com/karpathy/char-rnn/master/data/tinyshakespeare/input.txt"
+NORMALIZED_RECORDS = "normalized records"
+"""Marks cache keys and runs. The first release, which has no such mark, left the line ends of records alone."""
 
 _QUICK_DIGEST_BYTES = 1 << 26
 
@@ -39,7 +43,12 @@ class Source:
 
     @property
     def key(self) -> list[Any]:
-        return [self.contents_key, asdict(self.options), asdict(self.rules), self.max_records]
+        key = [self.contents_key, asdict(self.options), asdict(self.rules), self.max_records]
+        return [*key, NORMALIZED_RECORDS] if self.normalizes_records else key
+
+    @property
+    def normalizes_records(self) -> bool:
+        return self.options.normalizes_records(self.options.format)
 
     def chunks(self, validation: bool = False) -> Iterator[Chunk]:
         files = (self.validation_files or list)() if validation else self.train_files()
@@ -55,6 +64,14 @@ def open_source(settings: TextDataLoader, cache: Cache) -> Source:
     if settings.source == "shakespeare":
         return _of_files("shakespeare", [_shakespeare(settings.url or SHAKESPEARE_URL, cache)])
     return _local_text(settings) if settings.source == "local_text" else _hub(with_preset(settings))
+
+
+def with_records_as_stored(settings: TextDataLoader) -> TextDataLoader:
+    """Without `normalize_newlines`, where that acts on parsed records."""
+    file_format = with_preset(settings).format or ("text" if settings.source == "local_text" else "jsonl")
+    if ReadOptions(normalize_newlines=settings.normalize_newlines).normalizes_records(file_format):
+        return settings.replace(normalize_newlines=False)
+    return settings
 
 
 def _of_files(name: str, files: list[Path]) -> Source:
@@ -107,6 +124,8 @@ def _hub(settings: TextDataLoader) -> Source:
         key = [_contents_key(list(files)) for files in (repository.train_files(), repository.validation_files())]
     else:  # the first download is kept, so a run resumes without the network, and on the same data
         key = [settings.repo_id, settings.revision, settings.train_files, settings.validation_files]
+        if _discovery_is_a_choice(settings):
+            key.append("discovered")
     return Source(
         name=str(settings.repo_id),
         contents_key=key,
@@ -116,6 +135,12 @@ def _hub(settings: TextDataLoader) -> Source:
         rules=_record_rules(settings),
         max_records=settings.max_records,
     )
+
+
+def _discovery_is_a_choice(settings: TextDataLoader) -> bool:
+    """Whether the same settings without discovery would be valid, and read other files. All else keeps its key."""
+    discovers = settings.source == "hugging_face" and settings.auto_discover_train_files and not settings.train_files
+    return discovers and (settings.train_files is None or bool(settings.validation_files))
 
 
 def _record_rules(settings: TextDataLoader) -> DocumentRules:
@@ -138,17 +163,34 @@ def _shakespeare(url: str, cache: Cache) -> Path:
     placed = cache.folder / SHAKESPEARE_FILE
     if placed.exists():
         return placed
+    public_url = without_credentials(url)
 
     def download(folder: Path) -> None:
         try:
-            with urllib.request.urlopen(url, timeout=30) as response, (folder / SHAKESPEARE_FILE).open("wb") as file:
+            with _open_url(url) as response, (folder / SHAKESPEARE_FILE).open("wb") as file:
                 shutil.copyfileobj(response, file)
                 if getattr(response, "length", None):
                     raise HTTPException("the connection closed early")
         except (OSError, HTTPException, ValueError) as error:
+            is_malformed = isinstance(error, ValueError | InvalidURL)  # their messages quote the URL
+            reason = "it is not a valid URL" if is_malformed else getattr(error, "reason", error)
             raise DataError(
-                f"Cannot download {url}: {getattr(error, 'reason', error)}. Put the file at {placed}, "
+                f"Cannot download {public_url}: {reason}. Put the file at {placed}, "
                 "or use source: python_docs, which needs no network."
-            ) from error
+            ) from (None if is_malformed else error)
 
-    return cache.entry("texts", url, download) / SHAKESPEARE_FILE
+    text = cache.entry("texts", url, download) / SHAKESPEARE_FILE
+    if public_url != url:  # a run's config.yaml names this one, and must resume
+        cache.entry("texts", public_url, lambda folder: shutil.copyfile(text, folder / SHAKESPEARE_FILE))
+    return text
+
+
+def _open_url(url: str) -> Any:
+    """urllib would take `user:password@` for part of the host's name."""
+    login, at, _ = urllib.parse.urlsplit(url).netloc.rpartition("@")
+    request = urllib.request.Request(url.replace(login + at, "", 1))
+    if at:
+        user, _, password = login.partition(":")
+        encoded = base64.b64encode(urllib.parse.unquote_to_bytes(f"{user}:{password}")).decode()
+        request.add_unredirected_header("Authorization", f"Basic {encoded}")
+    return urllib.request.urlopen(request, timeout=30)

@@ -3,7 +3,8 @@ import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-import huggingface_hub
+import huggingface_hub.constants
+import huggingface_hub.utils
 import pyarrow
 import pyarrow.parquet
 import pytest

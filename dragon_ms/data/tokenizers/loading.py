@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+from dragon_ms.config.paths import expand_home
 from dragon_ms.data.tokenizers.base import DESCRIPTOR_FILE, SpecialIds, SubwordTokenizer, Tokenizer
 from dragon_ms.data.tokenizers.byte import ByteTokenizer
 from dragon_ms.data.tokenizers.char import CharTokenizer
@@ -26,6 +27,7 @@ _FILES_BY_PRIORITY = (
     "tokenizer.rustbpe.json",
     "vocab.json",
 )
+_SENTENCEPIECE_START = b"\n"  # the protobuf tag of its first piece
 _FORMATS = "a SentencePiece model, a Hugging Face tokenizer.json, a char vocab.json or a tokenizer.rustbpe.json"
 
 
@@ -39,7 +41,7 @@ def load_tokenizer(path: str | Path, special_ids: SpecialIds | None = None) -> T
 
     `special_ids` replace those of a subword vocabulary.
     """
-    file = find_vocabulary(Path(path).expanduser())
+    file = find_vocabulary(expand_home(path))
     if file is None:
         raise DataError(f"There is no tokenizer at {path}. Name {_FORMATS}, or a folder that holds one.")
     try:
@@ -56,7 +58,12 @@ def _load(file: Path, special_ids: SpecialIds) -> Tokenizer:
     contents = file.read_bytes()
     if file.suffix != ".json" and not contents.startswith(b"{"):
         return SentencePieceTokenizer(contents, special_ids)
-    stored = json.loads(contents)
+    try:
+        stored = json.loads(contents)
+    except ValueError:
+        if not contents.startswith(_SENTENCEPIECE_START):
+            raise
+        return SentencePieceTokenizer(contents, special_ids)  # saved under a name that ends in .json
     if "options" in stored:
         cls = {cls.kind: cls for cls in _CLASSES}[stored["type"]]
         vocabulary = (file.parent / cls.vocabulary_file).read_bytes() if cls.vocabulary_file else b""

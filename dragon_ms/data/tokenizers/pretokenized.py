@@ -1,6 +1,8 @@
 """Ids that stand for themselves."""
 
+import logging
 import re
+import reprlib
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -8,6 +10,8 @@ import numpy as np
 
 from dragon_ms.data.tokenizers.base import SpecialIds, Tokenizer
 from dragon_ms.errors import DataError
+
+logger = logging.getLogger(__name__)
 
 _ITEM = re.compile(r"[^\s,\[\]]+")
 
@@ -19,10 +23,24 @@ class PretokenizedTokenizer(Tokenizer):
 
     def __init__(self, vocab_size: int, special_ids: SpecialIds | None = None) -> None:
         super().__init__(vocab_size, special_ids or SpecialIds())
+        self._has_warned = False
 
     def encode(self, text: str) -> np.ndarray:
-        ids = (int(item) if item.isdecimal() else self.unk_id for item in _ITEM.findall(text))
+        try:
+            ids = [int(item) if item.isdecimal() else self._stray(item) for item in _ITEM.findall(text)]
+        except ValueError:  # Python refuses to convert thousands of digits
+            raise DataError("a number is too long to be a token id. Put spaces or commas between the ids.") from None
         return self.checked([token for token in ids if token is not None])
+
+    def _stray(self, item: str) -> int | None:
+        if self.unk_id is None and not self._has_warned:
+            self._has_warned = True
+            logger.warning(
+                "%s is not a token id, so the tokenizer pretokenized drops it and all such items. "
+                "Text needs another tokenizer",
+                reprlib.repr(item),
+            )
+        return self.unk_id
 
     def checked(self, ids: Sequence[int]) -> np.ndarray:
         """`ids` as int32, once they are known to lie in the vocabulary."""
