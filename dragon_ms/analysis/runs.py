@@ -13,6 +13,7 @@ import numpy as np
 
 from dragon_ms.checkpoint import StoredModel, open_model
 from dragon_ms.checkpoint.run_folder import CONFIG_FILE, MANIFEST_FILE, METRICS_FILE
+from dragon_ms.config.paths import expand_home
 from dragon_ms.config.yaml_file import read_yaml
 from dragon_ms.errors import CheckpointError
 from dragon_ms.model.weights import parameter_count
@@ -49,7 +50,7 @@ class Run:
 
 def read_runs(paths: Sequence[Path]) -> list[Run]:
     """Each run is named after its folder, or by its whole path where folders share a name."""
-    unique = list({path.expanduser().resolve(): path for path in paths}.items())
+    unique = list({expand_home(path).resolve(): path for path in paths}.items())
     names = Counter(folder.name for folder, _ in unique)
     return [_read_run(folder.name if names[folder.name] == 1 else str(path), path) for folder, path in unique]
 
@@ -67,7 +68,7 @@ def differing_settings(runs: Sequence[Run]) -> dict[str, list[str | None]]:
 
 
 def _read_run(name: str, path: Path) -> Run:
-    run = Run(name, path.expanduser())
+    run = Run(name, expand_home(path))
     is_run_folder = any((run.path / file).is_file() for file in (CONFIG_FILE, METRICS_FILE))
     try:
         _add_model(run, open_model(run.path))

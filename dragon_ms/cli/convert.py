@@ -12,7 +12,6 @@ if TYPE_CHECKING:
 
 _DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 _FORMAT_OF_SUFFIX = {".ckpt": "ckpt", ".pt": "pathway", ".pth": "pathway"}
-_BYTE_VALUES = 256
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -76,10 +75,11 @@ def _check_options(args: argparse.Namespace, target: str) -> None:
 def _import_pathway(path: Path, n_layer: int | None, tokenizer_dir: Path) -> "StoredModel":
     from dragon_ms.checkpoint.pathway import read_pathway
     from dragon_ms.data import ByteTokenizer, PretokenizedTokenizer
+    from dragon_ms.data.tokenizers.byte import BYTES
 
     model = read_pathway(path, n_layer)
-    size = model.settings.vocab_size or _BYTE_VALUES
-    tokenizer = ByteTokenizer(add_special_tokens=False) if size == _BYTE_VALUES else PretokenizedTokenizer(size)
+    size = model.settings.vocab_size or BYTES
+    tokenizer = ByteTokenizer(add_special_tokens=False) if size == BYTES else PretokenizedTokenizer(size)
     tokenizer.save(tokenizer_dir)
     model.tokenizer_dir = tokenizer_dir
     return model

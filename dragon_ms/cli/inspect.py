@@ -11,7 +11,11 @@ from dragon_ms.errors import DragonError
 
 Description = dict[str, Any]
 _MOST_GROUPS = 4
-_MODEL_KEYS = ("n_layer", "n_embd", "n_head", "latent_total", "vocab_size", "seq_length", "compute_dtype")
+_MODEL_KEYS = (
+    *("n_layer", "n_embd", "n_head", "latent_total", "intermediate_size"),
+    *("vocab_size", "seq_length", "compute_dtype"),
+)
+"""Shown where the architecture has them."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -73,7 +77,8 @@ def _compare(first: Path, second: Path) -> Description:
 def _print_other(description: Description) -> None:
     facts = {key: value for key, value in description.items() if key not in ("kind", "path", "model", "tensors")}
     if model := description.get("model"):
-        facts |= {"memory": model["sequence_kernel"]["memory_system"]} | {key: model[key] for key in _MODEL_KEYS}
+        memory = model.get("sequence_kernel", {}).get("memory_system")
+        facts |= {"model_type": model["model_type"], "memory": memory} | {key: model.get(key) for key in _MODEL_KEYS}
     print(f"{description['path']}: {description['kind']}")
     for key, value in facts.items():
         if value not in (None, [], {}):

@@ -61,7 +61,7 @@ def run_command(name: str, argv: Sequence[str], prog: str) -> int:
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
-    except (DragonError, OSError, KeyboardInterrupt) as error:
+    except (DragonError, OSError, MemoryError, KeyboardInterrupt) as error:
         if args.debug:
             raise
         return _report(prog, error)
@@ -73,6 +73,8 @@ def _report(prog: str, error: BaseException) -> int:
         return 128 + signal.SIGINT
     status = getattr(error, "exit_status", USER_MISTAKE)
     message = f"{error.filename}: {error.strerror}" if isinstance(error, OSError) and error.filename else str(error)
+    if isinstance(error, MemoryError):
+        message = f"out of memory{message and f' ({message})'}. Ask for less, or use a machine with more."
     print(f"{prog}: {'error: ' if status == USER_MISTAKE else ''}{message}", file=sys.stderr)
     return status
 

@@ -1,14 +1,9 @@
 """`dragon merge`: join models that were fine-tuned from one parent along the neuron axis."""
 
 import argparse
-from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from dragon_ms.errors import DragonError
-
-if TYPE_CHECKING:
-    from dragon_ms.checkpoint import StoredModel
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,19 +25,6 @@ def run(args: argparse.Namespace) -> None:
         raise DragonError("A merge takes two models or more, and then the folder to make: dragon merge A B DST")
     models = [open_model(path) for path in args.models]
     merged = merge_models(models, args.dst, allow_unrelated=args.allow_unrelated)
-    _check_tokenizers(models)
     write_export(merged, args.dst)
     neurons = " + ".join(f"{model.settings.latent_total:,}" for model in models)
     print(f"Wrote {args.dst}: {neurons} neurons, {parameter_count(merged.settings):,} parameters")
-
-
-def _check_tokenizers(models: Sequence["StoredModel"]) -> None:
-    from dragon_ms.inference.loading import tokenizer_of
-
-    first = tokenizer_of(models[0])
-    for model in models[1:]:
-        if (other := tokenizer_of(model)).identity != first.identity:
-            raise DragonError(
-                f"{models[0].path} and {model.path} cannot be merged: their tokenizers differ ({first}; {other}), "
-                "so a token id means different things to them."
-            )

@@ -1,10 +1,11 @@
 """The arguments that `dragon eval` and `dragon generate` share: the model, and the device to run it on."""
 
 import argparse
-import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+from dragon_ms.cli.signals import sigterm_interrupts
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,8 +22,5 @@ def on_device(args: argparse.Namespace) -> Iterator[None]:
     from dragon_ms.config.run import ContextSettings
 
     runtime.choose(validate(ContextSettings, {"device_target": args.device_target, "device_id": args.device_id}))
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
+    with sigterm_interrupts():
         yield
-    finally:
-        signal.signal(signal.SIGTERM, previous)

@@ -2,7 +2,6 @@
 
 import argparse
 import os
-import signal
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,7 +9,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from dragon_ms.cli.text_input import add_input_arguments, count, read_input_arguments
+from dragon_ms.cli.argument_types import count
+from dragon_ms.cli.signals import sigterm_interrupts
+from dragon_ms.cli.text_input import add_input_arguments, noting_idle_flags, read_input_arguments
 from dragon_ms.errors import DataError, DragonError
 
 if TYPE_CHECKING:
@@ -52,9 +53,10 @@ def run(args: argparse.Namespace) -> None:
     size = sum(file.stat().st_size for file in files)
     workers = args.workers or min(len(os.sched_getaffinity(0)), 1 + size // _BYTES_A_WORKER, _MOST_WORKERS)
     dtype = dtype_for(tokenizer.vocab_size)
+    chunks = noting_idle_flags(read_chunks(files, options, rules), args)
     try:
-        with _sigterm_interrupts(), CorpusWriter(prefix, dtype) as writer, _progress_bar(size) as advance:
-            tally = write_documents(writer, read_chunks(files, options, rules), rules, tokenizer, workers, advance)
+        with sigterm_interrupts(), CorpusWriter(prefix, dtype) as writer, _progress_bar(size) as advance:
+            tally = write_documents(writer, chunks, rules, tokenizer, workers, advance)
             if writer.tokens == 0:
                 cause = f" Every record is bad, such as {tally.first_problems[0]}" if tally.bad else ""
                 raise DataError(f"{', '.join(map(str, args.input))} holds no text, so nothing was written.{cause}")
@@ -110,16 +112,6 @@ def _eod(args: argparse.Namespace, tokenizer: "Tokenizer") -> int | None:
     if args.append_eod and tokenizer.eos_id is None:
         raise DragonError(f"--append-eod needs an end token, and {args.tokenizer} has none; name one with --eod-id")
     return tokenizer.eos_id if args.append_eod else None
-
-
-@contextmanager
-def _sigterm_interrupts() -> Iterator[None]:
-    """A job scheduler's SIGTERM removes the partial files, as Ctrl-C does."""
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, previous)
 
 
 @contextmanager

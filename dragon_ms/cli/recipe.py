@@ -4,7 +4,7 @@ import argparse
 import shlex
 from pathlib import Path
 
-from dragon_ms.cli.text_input import count
+from dragon_ms.cli.argument_types import count
 from dragon_ms.errors import DragonError
 
 

@@ -4,7 +4,7 @@ import argparse
 import math
 from pathlib import Path
 
-from dragon_ms.cli.text_input import count
+from dragon_ms.cli.argument_types import count
 from dragon_ms.errors import DragonError
 
 _DEFAULT_PROMPT = "The "
@@ -31,10 +31,11 @@ def run(args: argparse.Namespace) -> None:
     from dragon_ms.analysis.page import render_page
     from dragon_ms.analysis.runs import read_runs
     from dragon_ms.checkpoint.durable import write_whole
+    from dragon_ms.config.paths import expand_home
 
     if not args.text and (args.tokens or args.threshold is not None):
         raise DragonError("--tokens and --threshold are for the neurons, which need --text FILE")
-    output = args.output.expanduser()
+    output = expand_home(args.output)
     if output.suffix.lower() not in (".html", ".htm") or output.is_dir():
         raise DragonError(f"--output {output} must name a file that ends in .html")
     runs, tokens = read_runs(args.runs), args.tokens or _DEFAULT_TOKENS
@@ -46,9 +47,10 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _read_opening(path: Path, tokens: int) -> str:
+    from dragon_ms.config.paths import expand_home
     from dragon_ms.data.input_files import open_input
 
-    with open_input(path.expanduser()) as file:
+    with open_input(expand_home(path)) as file:
         if not (text := file.text(newline="").read(tokens * _CHARS_A_TOKEN)):
             raise DragonError(f"{path} is empty. Give --text something for the model to read.")
     return text

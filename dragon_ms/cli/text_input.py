@@ -1,13 +1,20 @@
-"""The arguments by which `preprocess` and `tokenizer` read text files, and the parser of a count."""
+"""The arguments by which `preprocess` and `tokenizer` read text files."""
 
 import argparse
-import codecs
+import logging
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from dragon_ms.cli.argument_types import count, encoding
+
 if TYPE_CHECKING:
-    from dragon_ms.data.documents import DocumentRules
+    from dragon_ms.data.documents import Chunk, DocumentRules
     from dragon_ms.data.records import ReadOptions
+
+__all__ = ["add_input_arguments", "count", "encoding", "noting_idle_flags", "read_input_arguments"]
+
+logger = logging.getLogger(__name__)
 
 
 def add_input_arguments(parser: argparse.ArgumentParser, *, required: bool) -> None:
@@ -38,14 +45,14 @@ def read_input_arguments(args: argparse.Namespace) -> tuple[list[Path], "ReadOpt
     return list_files(args.input, args.format), options, rules
 
 
-def encoding(name: str) -> str:
-    try:
-        return codecs.lookup(name).name
-    except LookupError:
-        raise argparse.ArgumentTypeError(f"{name!r} is no known encoding; try utf-8 or cp1252") from None
-
-
-def count(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"must be a whole number from 1 up, but is {text!r}")
-    return int(text)
+def noting_idle_flags(chunks: Iterable["Chunk"], args: argparse.Namespace) -> Iterator["Chunk"]:
+    """Passes the chunks on, and warns of a flag that their format ignores. A pipe's is known only once it is read."""
+    seen = set()
+    for chunk in chunks:
+        if chunk.format not in seen:
+            seen.add(chunk.format)
+            if chunk.format != "text" and args.documents != "files":
+                logger.warning("--documents has no effect on %s, where each record is a document", chunk.path)
+            if chunk.format == "text" and args.json_keys != ["text"]:
+                logger.warning("--json-keys has no effect on %s, which is read as plain text; see --format", chunk.path)
+        yield chunk

@@ -4,8 +4,9 @@ import argparse
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from dragon_ms.cli.argument_types import count
 from dragon_ms.cli.job import add_job_arguments, job_overrides, load_job
-from dragon_ms.cli.text_input import add_input_arguments, count, read_input_arguments
+from dragon_ms.cli.text_input import add_input_arguments, noting_idle_flags, read_input_arguments
 from dragon_ms.errors import DragonError
 
 if TYPE_CHECKING:
@@ -72,7 +73,8 @@ def _train(args: argparse.Namespace) -> "Tokenizer":
     settings = TokenizerSettings.model_validate(
         {"type": kind, "vocab_size": size, "model_type": args.model_type or "bpe"}
     )
-    tokenizer = fit_tokenizer(settings, read_texts(read_chunks(files, options, rules), rules))
+    chunks = noting_idle_flags(read_chunks(files, options, rules), args)
+    tokenizer = fit_tokenizer(settings, read_texts(chunks, rules))
     if kind != "char" and tokenizer.vocab_size < size:
         print(f"The text has enough in it for only {tokenizer.vocab_size:,} of the {size:,} ids.")
     return tokenizer

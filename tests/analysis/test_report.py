@@ -179,3 +179,18 @@ def test_any_values_lie_inside_their_chart_in_their_order(values, scale):
 def test_numbers_are_short():
     values = [0, 1.94312, 0.25, 3e-4, 12_500, 1_638_400, -2e30]
     assert list(map(short, values)) == ["0", "1.943", "0.25", "3e-4", "12.5k", "1.638M", "-2e30"]
+
+
+def test_a_transformer_has_curves_and_a_note_in_place_of_neurons(dragon):
+    model = {"model_type": "telechat3", "n_layer": 1, "n_embd": 16, "n_head": 2, "seq_length": 32}
+    Path("corpus.txt").write_text("the quick brown fox " * 50)
+    Path("job.yaml").write_text(yaml.safe_dump(JOB | {"model": {"model_config": model}, "do_eval": False}))
+    assert dragon("train", "--config", "job.yaml", "--output_dir", "baseline").status == 0
+    write_run("bdh", [4, 3])
+    assert dragon("report", "baseline", "bdh", "--text", "corpus.txt", "--prompt", "the").status == 0
+    page, records = Page(), map(json.loads, Path("baseline/metrics.jsonl").read_text().splitlines())
+    label, points = page.lines()[0]
+    assert label == "baseline"
+    assert [float(point.split()[1]) for point in points] == pytest.approx([each["loss"] for each in records], abs=0.01)
+    assert "Neurons are shown for BDH alone, and this model is telechat3." in page.words
+    assert "There is no sample" not in page.words

@@ -15,6 +15,7 @@ from safetensors.numpy import load_file, save_file
 from dragon_ms.checkpoint import ckpt, open_checkpoint, open_model, write_export
 from dragon_ms.checkpoint.reshard import reshard
 from dragon_ms.checkpoint.tensors import BFLOAT16
+from dragon_ms.config import parse_model_settings
 from dragon_ms.data import load_tokenizer
 from dragon_ms.errors import CheckpointError
 from tests.checkpoint.helpers import SETTINGS, assert_same, saved_run, training_state
@@ -212,3 +213,12 @@ def test_the_scripts_take_mindformers_flags(run, tmp_path):
         subprocess.run([sys.executable, REPOSITORY / "scripts" / script, *flags], check=True)
     assert open_model(tmp_path / "imported").tensors["encoder"].dtype == "float16"
     assert_same(open_checkpoint(tmp_path / "merged").read("adam_v.embed"), training_state()["adam_v.embed"])
+
+
+def test_a_transformer_is_inspected(dragon, tmp_path):
+    sizes = {"n_layer": 1, "n_embd": 8, "n_head": 2, "intermediate_size": 24, "vocab_size": 259}
+    saved_run(tmp_path / "run", settings=parse_model_settings({"model_type": "telechat3", **sizes}))
+    dragon("convert", tmp_path / "run", tmp_path / "export")
+    for name in ("run", "export"):
+        words = " ".join(dragon("inspect", tmp_path / name).out.split())
+        assert "model_type telechat3 n_layer 1 n_embd 8 n_head 2 intermediate_size 24 vocab_size 259" in words

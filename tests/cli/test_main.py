@@ -90,3 +90,21 @@ def test_mindformers_flags_dotted_flags_and_options_all_set_keys():
 def test_flags_and_values_must_pair_up(words, message):
     with pytest.raises(ConfigError, match=message):
         job_of(*words)
+
+
+def test_running_out_of_memory_is_one_line(dragon, monkeypatch):
+    def run(args):
+        raise MemoryError("Unable to allocate 7 PiB")
+
+    monkeypatch.setattr("dragon_ms.cli.inspect.run", run)
+    status, _, err = dragon("inspect", "anything")
+    assert (status, err.count("\n"), "out of memory (Unable to allocate 7 PiB)" in err) == (2, 1, True)
+
+
+def test_a_tilde_that_names_no_user_is_part_of_the_name(dragon, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("DRAGON_CACHE_DIR", "~draft_cache")
+    (tmp_path / "~draft.txt").write_text("text")
+    assert dragon("preprocess", "--input", "~draft.txt", "--output-prefix", "~draft").status == 0
+    assert "~draft: dataset" in dragon("inspect", "~draft").out
+    assert "~drafts does not exist" in dragon("convert", "~drafts", "new").err
