@@ -15,6 +15,7 @@ _INSTEAD = (
 )
 _CALL_DEPTH = 10_000  # a loop over the weights nests a few calls for each, and a deep Transformer has hundreds
 ALL_FREE_MEMORY = "1024GB"  # MindSpore's default. It refuses any other size that is more than the device has free
+_LAUNCH_PREFIXES = ("MS_ROLE", "MS_SCHED", "MS_WORKER", "MS_NODE", "MS_SERVER", "RANK_", "OMPI_", "DRAGON_CLUSTER_JOB")
 _chosen = ContextSettings()
 _configured: ContextSettings | None = None
 
@@ -30,6 +31,12 @@ def import_mindspore() -> Any:
     finally:
         if hides_triton:
             del sys.modules["triton"]
+
+
+def child_environment() -> dict[str, str]:
+    """For a process that works alone: without the launcher's variables, and able to import this very package."""
+    own = {name: value for name, value in os.environ.items() if not name.startswith(_LAUNCH_PREFIXES)}
+    return own | {"PYTHONPATH": os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), own.get("PYTHONPATH")]))}
 
 
 def check_device(target: str) -> None:

@@ -35,6 +35,9 @@ def check_ascend(args: argparse.Namespace) -> int:
         verdicts = _simulate(calls, only_compile=args.config is not None)
     else:
         verdicts = _on_device(calls, ContextSettings(device_target="Ascend", device_id=args.device_id or 0))
+    if not verdicts:
+        print("\nEvery call is declined, so no kernel would run, and none was checked.")
+        return 1
     print(f"\n{sum(verdicts)} of {len(verdicts)} checks pass.")
     return 0 if all(verdicts) else 1
 

@@ -76,6 +76,16 @@ class Architecture(Section):
         """Whether a layer looks at the token ids, so that every stage of a pipeline needs them."""
         return False
 
+    @property
+    def most_copies(self) -> tuple[int, int]:
+        """The most copies that a layer makes of each row, and of each token."""
+        return 1, 1
+
+    @property
+    def has_default_memory(self) -> bool:
+        """Whether it has a `sequence_kernel`, left at its default."""
+        return False
+
     def describe(self) -> str:
         """The model's shape, for a log."""
         return f"{self.n_layer} layers, width {self.n_embd}, {self.n_head} heads"

@@ -50,6 +50,11 @@ class Normalization(Section):
     affine: bool = True
     """False drops gamma and beta, as Pathway's model does."""
 
+    def unused(self) -> Iterator[str]:
+        yield "eps" if self.kind in _FIRST_ALPHA else "alpha_init"
+        if self.kind != "derf":
+            yield "shift_init"
+
 
 class SequenceKernel(Section):
     """The memory, given as a bare name or as a table."""
@@ -186,6 +191,14 @@ class ModelSettings(Architecture):
     @property
     def layers_read_tokens(self) -> bool:
         return bool(self.summary_memory.write_trigger_token_ids)
+
+    @property
+    def most_copies(self) -> tuple[int, int]:
+        return max(map(self.views, range(self.n_layer))), self.fast_steps
+
+    @property
+    def has_default_memory(self) -> bool:
+        return self.sequence_kernel == SequenceKernel()
 
     def describe(self) -> str:
         return f"{super().describe()}, {self.latent_total:,} neurons, {self.sequence_kernel.memory_system}"

@@ -9,19 +9,13 @@ import numpy as np
 from mindspore import Tensor, nn, ops
 
 from dragon_ms.ops.backends import Backends, OperatorSpec
-from dragon_ms.ops.reference import Array
+from dragon_ms.ops.reference import Array, relative_error
 
 TOLERANCE = 2e-5  # of the largest expected value, in float32
 
 
 def as_tuple(values: Any) -> tuple[Any, ...]:
     return tuple(values) if isinstance(values, tuple | list) else (values,)
-
-
-def relative_error(actual: Array, expected: Array) -> float:
-    """The largest difference over the largest expected value; infinite if anything is not finite."""
-    error = np.abs(actual - expected).max(initial=0) / max(np.abs(expected).max(initial=0), 1e-30)
-    return float(error) if np.isfinite(error) and actual.shape == expected.shape else np.inf
 
 
 def widened(arrays: tuple[Array, ...]) -> list[Array]:

@@ -4,11 +4,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import mindspore as ms
-from mindspore import ops
+from mindspore import Tensor, ops
 
 from dragon_ms.native import NOT_BUILT, load_library
 from dragon_ms.ops.axes import over
 from dragon_ms.ops.form import Form
+from dragon_ms.ops.sequence import around_flags
 
 Shape = Sequence[int]
 
@@ -55,3 +56,17 @@ def native_gradient(name: str, *like_inputs: int) -> Any:
         return inputs[like_inputs[0]] if len(like_inputs) == 1 else tuple(inputs[i] for i in like_inputs)
 
     return _custom(name, shapes, [ms.float32] * len(like_inputs), None)
+
+
+def scan_bprop(name: str) -> Callable[..., Any]:
+    """For an operator from (seven tensors, resets, lengths, state) to (output, state)."""
+    gradient = native_gradient(f"{name}_gradient", *range(7), 9)
+
+    def bprop(
+        t0: Tensor, t1: Tensor, t2: Tensor, t3: Tensor, t4: Tensor, t5: Tensor, t6: Tensor,
+        resets: Tensor, lengths: Tensor, state: Tensor, out: Any, d_out: Any,
+    ) -> Any:  # fmt: skip
+        gradients = gradient(t0, t1, t2, t3, t4, t5, t6, resets, lengths, state, d_out[0], d_out[1])
+        return around_flags(gradients, 7, resets, lengths)
+
+    return bprop

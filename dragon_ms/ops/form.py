@@ -2,7 +2,7 @@
 
 from typing import Any, ClassVar
 
-from mindspore import nn
+from mindspore import Tensor, nn, ops
 
 
 class Form(nn.Cell):
@@ -21,3 +21,8 @@ class Form(nn.Cell):
     def declines(cls, spec: Any) -> str | None:
         """Why this form cannot run `spec`, or None if it can."""
         return None
+
+
+def no_gradients(*tensors: Tensor) -> tuple[Tensor, ...]:
+    """What a bprop returns for inputs that have none."""
+    return tuple([ops.zeros_like(tensor) for tensor in tensors])

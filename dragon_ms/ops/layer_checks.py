@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from mindspore import Parameter, Tensor, nn
+from mindspore import Parameter, Tensor, nn, ops
 
 from dragon_ms.ops import dropout
 from dragon_ms.ops.adamw import AdamwSpec
@@ -19,6 +19,7 @@ from dragon_ms.ops.encode import reference as encode
 from dragon_ms.ops.gate_decode import GateDecodeSpec
 from dragon_ms.ops.linear_attention import LinearAttentionSpec
 from dragon_ms.ops.norm import NormSpec
+from dragon_ms.ops.pack import PackSpec
 from dragon_ms.ops.reference import Array
 from dragon_ms.ops.sum_of_squares import SumOfSquaresSpec
 
@@ -55,6 +56,28 @@ class Gating(Encoding):
 
     def construct(self, u: Tensor, encoder: Tensor, *rest: Tensor) -> Tensor:
         return self.gate_decode(self.encode(u, encoder)[1], *rest)[0]
+
+
+class Packing(Encoding):
+    def __init__(self, backends: Backends) -> None:
+        super().__init__(backends)
+        self.pack = backends.build(PackSpec())
+
+    def construct(self, u: Tensor, x: Tensor) -> Tensor:
+        return self.encode.dense(self.pack(ops.relu(x))[0], u)
+
+
+class PackCheck(Check):
+    """Its arguments are u, which only gives the number of tokens, and x."""
+
+    def cell(self, backends: Backends) -> nn.Cell:
+        return Packing(backends)
+
+    def forward(self, *arguments: Array) -> Any:
+        return super().forward(arguments[1])
+
+    def backward(self, *arguments: Array) -> Any:
+        return np.zeros_like(arguments[0]), super().backward(*arguments[1:])
 
 
 class EncodeCheck(Check):
@@ -179,4 +202,5 @@ def checks() -> list[Check]:
         adamw("clipped update", normal(5, 37), 0.5),
         adamw("skipped update", np.full((5, 37), np.nan, np.float32), 0),
         SumCheck("several pieces", SumOfSquaresSpec(), (normal(3, 101, 67),)),
+        PackCheck("there and back", PackSpec(), (encoding(70)[0], normal(HEADS, ROWS, 70, NEURONS).clip(0))),
     ]

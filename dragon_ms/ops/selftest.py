@@ -21,7 +21,12 @@ class Result(NamedTuple):
 
 
 def all_checks() -> list[Check]:
-    return [*layer_checks.checks(), *state_space_checks.checks(), *low_bit_checks.checks()]
+    return [
+        *layer_checks.checks(),
+        *state_space_checks.checks(),
+        *low_bit_checks.checks(),
+        low_bit_checks.scale_check(),
+    ]
 
 
 def run_check(check: Check, fused_kernels: bool | str = "auto") -> Result:

@@ -4,7 +4,10 @@ import pytest
 
 from dragon_ms import runtime
 from dragon_ms.ops import layer_checks, selftest
+from dragon_ms.ops.low_bit.checks import scale_check
 from dragon_ms.ops.norm import reference as norm_reference
+
+CHECKS = [*layer_checks.checks(), scale_check()]
 
 
 @pytest.fixture(autouse=True)
@@ -13,7 +16,7 @@ def graph_mode():
 
 
 @pytest.mark.parametrize("form", ["plain", "native"])
-@pytest.mark.parametrize("check", layer_checks.checks(), ids=lambda check: f"{check.spec.operator}: {check.name}")
+@pytest.mark.parametrize("check", CHECKS, ids=lambda check: f"{check.spec.operator}: {check.name}")
 def test_form_matches_reference(check, form):
     result = selftest.run_check(check, fused_kernels=form == "native")
     assert result.form == form

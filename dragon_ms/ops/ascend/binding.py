@@ -6,7 +6,9 @@ method, on each rank's slices. Morph accepts no variable arguments, so each form
 
 from __future__ import annotations
 
+import functools
 import importlib
+import logging
 import os
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -21,7 +23,11 @@ from dragon_ms.ops.ascend.calls import Call
 from dragon_ms.ops.ascend.device import device_primitive, with_parameters
 from dragon_ms.ops.ascend.runner import Array, Placeholder, Runner, Tracer, Unsupported, numpy_type
 from dragon_ms.ops.axes import over
+from dragon_ms.ops.backends import form_class
 from dragon_ms.ops.form import Form
+from dragon_ms.ops.form import no_gradients as no_gradients
+
+logger = logging.getLogger(__name__)
 
 Shape = Sequence[int]
 
@@ -112,10 +118,6 @@ def like(gradients: tuple[Tensor, ...], tensors: tuple[Tensor, ...]) -> tuple[Te
     return tuple([ops.cast(gradients[index], tensors[index].dtype) for index in range(len(tensors))])
 
 
-def no_gradients(*tensors: Tensor) -> tuple[Tensor, ...]:
-    return tuple([ops.zeros_like(tensor) for tensor in tensors])
-
-
 def fused(
     launch: Callable[..., Any],
     gradient: Callable[..., Any],
@@ -129,8 +131,31 @@ def fused(
     return over(primitive, *inputs, out=tuple(outputs))
 
 
+def _size_check(spec: Any) -> Callable[[int, int, bool], bool]:
+    """Says, while a graph is built, whether a call of so many rows and tokens is too large for the kernels."""
+
+    @functools.cache
+    def declines_call(rows: int, length: int, carried: bool) -> bool:
+        # The partitioner's graphs show whole shapes here, and are only ever called at those of their trial.
+        if ms.get_auto_parallel_context("parallel_mode") == "semi_auto_parallel":
+            return False
+        if reason := Call(spec, rows, length, carried).unsupported():
+            logger.warning("%s runs its plain form on %d x %d tokens: %s", spec.operator, rows, length, reason)
+        return reason is not None
+
+    return ops.constexpr(declines_call, reuse_result=False)
+
+
 class TritonForm(Form):
+    """It hands a call that is too large for a launch to `plain`."""
+
     takes_narrow_x = True
+
+    def __init__(self, spec: Any) -> None:
+        super().__init__(spec)
+        plain = form_class(spec.operator, "plain")
+        assert plain is not None
+        self.plain, self.declines_call = plain(spec), _size_check(spec)
 
     @classmethod
     def declines(cls, spec: Any) -> str | None:

@@ -18,6 +18,7 @@ from dragon_ms.ops.decayed_attention import DecayedAttentionSpec
 from dragon_ms.ops.encode import EncodeSpec
 from dragon_ms.ops.gate_decode import GateDecodeSpec
 from dragon_ms.ops.linear_attention import LinearAttentionSpec
+from dragon_ms.ops.reference import relative_error
 from dragon_ms.ops.selective_scan import SelectiveScanSpec
 
 
@@ -69,13 +70,10 @@ def _double(array: Array) -> Array:
 
 def worst_error(results: dict[str, Array], expected: dict[str, Array]) -> tuple[float, str]:
     """The largest difference over its tensor's largest expected value, and that tensor. NaN counts as infinite."""
-    errors = []
-    for name, wanted in expected.items():
-        error = np.abs(results[name].astype(wanted.dtype).reshape(wanted.shape) - wanted).max() / max(
-            np.abs(wanted).max(), 1e-30
-        )
-        errors.append((float(error) if np.isfinite(error) else math.inf, name))
-    return max(errors)
+    return max(
+        (relative_error(results[name].astype(wanted.dtype).reshape(wanted.shape), wanted), name)
+        for name, wanted in expected.items()
+    )
 
 
 @functools.singledispatch

@@ -26,6 +26,7 @@ class KernelReport:
 
     on_chip: dict[str, int] = field(default_factory=lambda: dict.fromkeys(hivm.ON_CHIP_BYTES, 0))
     scalar_loops: int = 0
+    cube_products: int = 0
     difference: float | None = None  # between its tensors in the interpreter and in the compiled form
 
 
@@ -62,6 +63,7 @@ def compiled(launches: Iterable[Launch], chip: str = CHIPS[0]) -> Report:
         if loops := hivm.scalar_loops(module):
             kernel.scalar_loops = max(kernel.scalar_loops, loops)
             report.faults.append(f"{name} has {loops} scalar loops")
+        kernel.cube_products = max(kernel.cube_products, hivm.cube_products(module))
     return report
 
 

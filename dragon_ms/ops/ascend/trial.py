@@ -8,7 +8,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import json
-import os
 import pickle
 import signal
 import subprocess
@@ -18,7 +17,6 @@ import timeit
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import dragon_ms
 from dragon_ms import runtime
 from dragon_ms.config.run import ContextSettings
 from dragon_ms.ops.ascend.calls import Call
@@ -33,7 +31,6 @@ TOLERANCES = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 4e-2}
 TIME_LIMIT = 600  # seconds, compilation included
 _TIMED_RUNS = 3
 _ANSWER = "outcome.json"
-_CLUSTER_VARIABLES = ("MS_ROLE", "MS_SCHED", "MS_WORKER", "MS_NODE", "MS_SERVER", "RANK_", "OMPI_")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,9 +71,6 @@ def here(call: Call) -> Outcome:
 
 def in_child(call: Call, context: ContextSettings, time_limit: float = TIME_LIMIT) -> Outcome:
     """Never raises: whatever goes wrong is the outcome's failure."""
-    environment = {name: value for name, value in os.environ.items() if not name.startswith(_CLUSTER_VARIABLES)}
-    roots = [str(Path(dragon_ms.__file__).parents[1]), environment.get("PYTHONPATH")]  # it may not be installed
-    environment["PYTHONPATH"] = os.pathsep.join(filter(None, roots))
     beside_the_job = context.replace(max_device_memory=runtime.ALL_FREE_MEMORY)  # which holds some of the device
     try:
         with tempfile.TemporaryDirectory() as folder:
@@ -86,7 +80,7 @@ def in_child(call: Call, context: ContextSettings, time_limit: float = TIME_LIMI
                 input=pickle.dumps((call, beside_the_job)),
                 capture_output=True,
                 cwd=folder,
-                env=environment,
+                env=runtime.child_environment(),
                 timeout=time_limit,
                 check=False,
             )

@@ -2,8 +2,9 @@ from typing import Any
 
 from mindspore import Tensor
 
-from dragon_ms.ops.ascend.binding import Kernels, Shape, TritonForm, fused, like, no_gradients
+from dragon_ms.ops.ascend.binding import Kernels, Shape, TritonForm, fused, like
 from dragon_ms.ops.decayed_attention import DecayedAttentionSpec
+from dragon_ms.ops.form import no_gradients
 from dragon_ms.ops.partial_sums import JoinParts, parts_held
 
 
@@ -38,5 +39,7 @@ class TritonDecayedAttention(TritonForm):
     def construct(
         self, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, resets: Tensor, lengths: Tensor, state: Tensor
     ) -> tuple[Tensor, Tensor]:
+        if self.declines_call(q.shape[1], q.shape[2], True):
+            return self.plain(q, k, v, log_decay, resets, lengths, state)
         parts, state = self.attend(q, k, v, log_decay, resets, lengths, state)
         return self.join(parts), state

@@ -31,6 +31,8 @@ class TritonEncode(TritonForm):
         return like(self.backward_kernels(u, encoder, out[0], d_out[0], d_out[1]), (u, encoder))
 
     def construct(self, u: Tensor, encoder: Tensor) -> tuple[Tensor, Tensor]:
+        if self.declines_call(u.shape[0], u.shape[1], True):
+            return self.plain(u, encoder)
         return self.encode(u, encoder)
 
     def dense(self, x: Tensor, u: Tensor) -> Tensor:

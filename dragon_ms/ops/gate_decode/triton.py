@@ -3,9 +3,10 @@ from typing import Any
 import mindspore as ms
 from mindspore import Tensor, nn, ops
 
-from dragon_ms.ops.ascend.binding import Kernels, Shape, TritonForm, fused, like, no_gradients
+from dragon_ms.ops.ascend.binding import Kernels, Shape, TritonForm, fused, like
 from dragon_ms.ops.axes import over
 from dragon_ms.ops.encode.plain import Firing
+from dragon_ms.ops.form import no_gradients
 from dragon_ms.ops.gate_decode import GateDecodeSpec
 from dragon_ms.ops.gate_decode.plain import DENSITY_SAMPLE_TOKENS, Density
 from dragon_ms.ops.partial_sums import JoinParts, parts_held
@@ -34,6 +35,7 @@ class TritonGateDecode(TritonForm):
     def __init__(self, spec: GateDecodeSpec) -> None:
         super().__init__(spec)
         self.drops = spec.dropout > 0
+        self.survivors = Tensor([1, 1 - spec.dropout], ms.float32)  # the other forms count y after dropout
         inputs = ("hbtn", "_btd" if spec.shared_read else "hbtd", "hdn", "hnd")
         self.forward_kernels, self.backward_kernels = (
             Kernels(spec, "forward", "cccc--"),
@@ -87,8 +89,10 @@ class TritonGateDecode(TritonForm):
     def construct(
         self, x: Tensor, a: Tensor, encoder_v: Tensor, decoder: Tensor, token_keys: Tensor | None, neuron_keys: Tensor
     ) -> tuple[Tensor, Tensor]:
+        if self.declines_call(x.shape[1], x.shape[2], True):
+            return self.plain(x.astype(ms.float32), a, encoder_v, decoder, token_keys, neuron_keys)
+        density = ops.stop_gradient(self.density(x, a, encoder_v))
         if self.drops and token_keys is not None:
             parts = self.gate_drop_decode(x, a, encoder_v, decoder, token_keys, neuron_keys)
-        else:
-            parts = self.gate_decode(x, a, encoder_v, decoder)
-        return self.join(parts), ops.stop_gradient(self.density(x, a, encoder_v))
+            return self.join(parts), density * self.survivors
+        return self.join(self.gate_decode(x, a, encoder_v, decoder)), density

@@ -11,7 +11,7 @@ and sine rows alternate. A state of None starts empty and returns None. x is a R
 gradient zero wherever x is zero.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from dragon_ms.ops.backends import OperatorSpec
@@ -29,6 +29,11 @@ class LinearAttentionSpec(OperatorSpec):
     rotation: Literal["rope", "pope", "none"]
     log_decay: tuple[float, ...]  # of each head; at most 0
     one_chunk: bool = False  # score the whole call at once, whatever its length
+
+    @property
+    def core(self) -> "LinearAttentionSpec":
+        """As it is computed. Its sums over neurons and tokens are not normalised, and outgrow float16's range."""
+        return replace(self, compute_dtype="float32") if self.compute_dtype == "float16" else self
 
     @property
     def features(self) -> int:

@@ -1,9 +1,10 @@
 from typing import Any
 
 import mindspore as ms
-from mindspore import Tensor, ops
+from mindspore import Tensor
 
 from dragon_ms.ops.custom import NativeForm, Shape, native_gradient, native_operator
+from dragon_ms.ops.form import no_gradients
 from dragon_ms.ops.linear_attention import ROTATION_CODES, LinearAttentionSpec
 from dragon_ms.ops.partial_sums import JoinParts, parts_held
 from dragon_ms.ops.sparse import BLOCK, PACKED_AXES, block_count
@@ -18,10 +19,6 @@ OUTPUT_AXES = ("phb_d", "phb___")
 def chunk_blocks(spec: LinearAttentionSpec, length: int, carried: bool) -> int:
     whole = spec.one_chunk or (not carried and length <= WIDTHS_IN_ONE_CHUNK * spec.width)
     return block_count(length) if whole else 1
-
-
-def _no_gradients(fixed: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-    return tuple([ops.zeros_like(value) for value in fixed])
 
 
 def _bprop() -> Any:
@@ -40,7 +37,7 @@ def _bprop() -> Any:
         d_out: Any,
     ) -> Any:
         d_u, d_x = gradient(u, x, frequencies, log_decay, rotation, positions, resets, lengths, out[1], d_out[0])
-        return (d_u, d_x, *_no_gradients((frequencies, log_decay, rotation, positions, resets, lengths)))
+        return (d_u, d_x, *no_gradients(frequencies, log_decay, rotation, positions, resets, lengths))
 
     return bprop
 
@@ -64,7 +61,7 @@ def _carried_bprop() -> Any:
         d_u, d_x, d_state = gradient(
             u, x, frequencies, log_decay, rotation, positions, resets, lengths, state, out[1], d_out[0], d_out[2]
         )
-        return (d_u, d_x, *_no_gradients((frequencies, log_decay, rotation, positions, resets, lengths)), d_state)
+        return (d_u, d_x, *no_gradients(frequencies, log_decay, rotation, positions, resets, lengths), d_state)
 
     return bprop
 

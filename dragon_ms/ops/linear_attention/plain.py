@@ -39,8 +39,7 @@ class PlainLinearAttention(Form):
         self.pad_keys, self.pad_values, self.pad_resets = PadTime("hb_n"), PadTime("b_d"), PadTime("b_")
         self.ones = ops.ones((spec.heads, 1, 1, 1, 1), ms.float32)
         self.spread = over(ops.Mul(), "_b__d", "h____")
-        # These sums over neurons and tokens are not normalised, and outgrow float16's range.
-        dtype = "float32" if spec.compute_dtype == "float16" else spec.compute_dtype
+        dtype = spec.core.compute_dtype
         self.scores = Product("hb__n", "hb__n", dtype, transpose_b=True)
         self.mask = over(ops.Mul(), "hb___", "hb___")
         self.mix = Product("hb___", "hb__d", dtype)

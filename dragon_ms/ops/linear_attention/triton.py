@@ -3,7 +3,8 @@ from typing import Any
 import mindspore as ms
 from mindspore import Tensor
 
-from dragon_ms.ops.ascend.binding import Kernels, Shape, TritonForm, fused, like, no_gradients
+from dragon_ms.ops.ascend.binding import Kernels, Shape, TritonForm, fused, like
+from dragon_ms.ops.form import no_gradients
 from dragon_ms.ops.linear_attention import LinearAttentionSpec
 from dragon_ms.ops.partial_sums import JoinParts, parts_held
 
@@ -13,6 +14,7 @@ OUTPUT_AXES, STATE_AXES = "phbtd", "bhnd"
 
 class TritonLinearAttention(TritonForm):
     def __init__(self, spec: LinearAttentionSpec) -> None:
+        spec = spec.core
         super().__init__(spec)
         self.log_decay, self.join = Tensor(spec.log_decay, ms.float32), JoinParts(OUTPUT_AXES)
         self.forward_kernels = Kernels(spec, "forward", "ccfiii-f")
@@ -31,7 +33,7 @@ class TritonLinearAttention(TritonForm):
 
     @classmethod
     def declines(cls, spec: LinearAttentionSpec) -> str | None:
-        return "the Triton form always works in chunks" if spec.one_chunk else super().declines(spec)
+        return "the Triton form always works in chunks" if spec.one_chunk else super().declines(spec.core)
 
     def shape(self, x: Shape, u: Shape, *_: Shape) -> Shape:
         return [parts_held(x[3], self.spec.neurons, self.neuron_parts), x[0], *u]
@@ -75,6 +77,8 @@ class TritonLinearAttention(TritonForm):
         lengths: Tensor,
         state: Tensor | None,
     ) -> tuple[Tensor, Tensor | None]:
+        if self.declines_call(x.shape[1], x.shape[2], state is not None):
+            return self.plain(x.astype(ms.float32), u, frequencies, positions, resets, lengths, state)
         inputs = (x, u, frequencies, positions, resets, lengths, self.log_decay)
         if state is None:
             return self.join(self.attend(*inputs)), None

@@ -8,12 +8,13 @@ from mindspore import Tensor, nn
 
 from dragon_ms.ops import dropout
 from dragon_ms.ops.backends import Backends
-from dragon_ms.ops.check import Check
+from dragon_ms.ops.check import Check, widened, worst_error
 from dragon_ms.ops.low_bit import FLOAT_BITS, Formats
 from dragon_ms.ops.low_bit.quantisers import weight_scale
 from dragon_ms.ops.low_bit_encode import LowBitEncodeSpec
 from dragon_ms.ops.low_bit_encode import reference as encode
 from dragon_ms.ops.low_bit_gate_decode import LowBitGateDecodeSpec
+from dragon_ms.ops.low_bit_scale import LowBitScaleSpec
 from dragon_ms.ops.reference import Array
 
 HEADS, ROWS, LENGTH, WIDTH, NEURONS = 2, 2, 66, 21, 70
@@ -59,6 +60,12 @@ class LowBitCheck(Check):
         return *encode.backward(self.encode, u, encoder, self.scales[0], d_x + d_x_from_gate), *others
 
 
+class ScaleCheck(Check):
+    def errors(self, backends: Backends) -> tuple[float, float]:
+        scale = self.cell(backends)(*map(Tensor, self.arguments))
+        return worst_error([scale], [self.forward(*widened(self.arguments))]), 0.0
+
+
 def check(name: str, formats: tuple[Formats, ...], shared_read: bool = False, width: int = WIDTH) -> LowBitCheck:
     """`formats` are those of the three products."""
     rng = np.random.default_rng(0)
@@ -76,6 +83,11 @@ def check(name: str, formats: tuple[Formats, ...], shared_read: bool = False, wi
     keys = dropout.token_keys(0, 1, range(ROWS), LENGTH), dropout.neuron_keys(0, HEADS, NEURONS)
     encoding = LowBitEncodeSpec(**sizes, threshold=0.25, formats=formats[0])
     return LowBitCheck(name, spec, (u, weights[0], a, *weights[1:], *keys), encoding, scales)
+
+
+def scale_check() -> Check:
+    weight = np.random.default_rng(0).standard_normal((HEADS, NEURONS, WIDTH), np.float32)
+    return ScaleCheck("ternary", LowBitScaleSpec(axes="hnd", shape=weight.shape, bits=2), (weight,))
 
 
 def checks() -> list[Check]:

@@ -5,6 +5,7 @@ from mindspore import Tensor, ops
 
 from dragon_ms.ops.axes import over
 from dragon_ms.ops.custom import Shape, native_operator
+from dragon_ms.ops.form import no_gradients
 from dragon_ms.ops.gate_decode.native import kernel_settings
 from dragon_ms.ops.low_bit.native import FIRING_TYPES, PEAK_AXES, NativeLowBitForm, saved_tiles_shape
 from dragon_ms.ops.low_bit_gate_decode import LowBitGateDecodeSpec
@@ -13,10 +14,6 @@ from dragon_ms.ops.sparse import PACKED_AXES
 
 # Places among the decoding operator's inputs, and its gradient's. The first is a in one, and d_output in the other.
 _ENCODER_V, _DECODER, _SAVED_A, _X = 5, 8, 10, 11
-
-
-def _none(fixed: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-    return tuple([ops.zeros_like(value) for value in fixed])
 
 
 def _bprop() -> Any:
@@ -61,8 +58,9 @@ def _bprop() -> Any:
             settings,
             out[1],
         )
-        before, between = _none((a_peaks, g_peaks, y_peaks, gate_formats)), _none((gate_scale, decoder_formats))
-        after = _none((decoder_scale, saved_a, x, settings))
+        before = no_gradients(a_peaks, g_peaks, y_peaks, gate_formats)
+        between = no_gradients(gate_scale, decoder_formats)
+        after = no_gradients(decoder_scale, saved_a, x, settings)
         return d_a, *before, d_encoder_v, *between, d_decoder, *after, d_x, ops.zeros_like(y)
 
     return bprop

@@ -2,7 +2,8 @@ from typing import Any
 
 from mindspore import Tensor
 
-from dragon_ms.ops.ascend.binding import Kernels, Shape, TritonForm, fused, like, no_gradients
+from dragon_ms.ops.ascend.binding import Kernels, Shape, TritonForm, fused, like
+from dragon_ms.ops.form import no_gradients
 from dragon_ms.ops.selective_scan import SelectiveScanSpec
 
 INPUT_AXES = ("bt_", "bt_", "bt_", "bt_", "__", "_", "_", "bt", "b", "b__")
@@ -33,4 +34,6 @@ class TritonSelectiveScan(TritonForm):
         return like(gradients[:7], inputs) + no_gradients(resets, lengths) + gradients[7:]
 
     def construct(self, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+        if self.declines_call(inputs[0].shape[0], inputs[0].shape[1], True):
+            return self.plain(*inputs)
         return self.scan(*inputs)

@@ -7,10 +7,12 @@ from dragon_ms.ops.ascend.toolchain import interpreter_missing
 
 pytest.importorskip("triton.backends.ascend", reason=interpreter_missing())
 
+import dragon_ms
 from dragon_ms import runtime
 from dragon_ms.config.run import ContextSettings
-from dragon_ms.ops.ascend import trial
+from dragon_ms.ops.ascend import runner, trial
 from dragon_ms.ops.ascend.calls import Call
+from dragon_ms.ops.ascend.cases import worst_error
 from dragon_ms.ops.ascend.runner import Placeholder
 from dragon_ms.ops.backends import FAST_FORM_VARIABLE, refereed_by
 from dragon_ms.ops.decayed_attention import DecayedAttentionSpec
@@ -18,7 +20,7 @@ from dragon_ms.ops.encode import EncodeSpec
 from dragon_ms.ops.gate_decode import GateDecodeSpec
 from dragon_ms.ops.linear_attention import LinearAttentionSpec
 from dragon_ms.ops.selective_scan import SelectiveScanSpec
-from tests.train.tiny import batch_of, make_step, snapshot, tiny_config
+from tests.train.tiny import MODEL, batch_of, make_step, snapshot, tiny_config
 
 VOCABULARY = 32
 SIZES = {"heads": 2, "width": 21, "neurons": 70}
@@ -178,3 +180,36 @@ def test_the_device_runner_launches_each_kernel_on_mindspore_tensors(monkeypatch
 
     assert (x.shape, x.dtype) == ((2, 3, 8, 70), ms.float16)
     assert seen == [((launch.programs,), Variant.of(launch).types[:3]) for launch in tracer.launches]
+
+
+@pytest.mark.parametrize(
+    "memory",
+    [
+        "linear_attention",
+        pytest.param("rwkv8_state_space", marks=pytest.mark.slow),
+        pytest.param("mamba1_selective_scan", marks=pytest.mark.slow),
+    ],
+)
+def test_a_call_too_large_for_a_launch_runs_the_plain_form(memory, monkeypatch, caplog):
+    settings = {**MODEL, "vocab_size": VOCABULARY, "sequence_kernel": memory}
+    fused, plain = (dragon_ms.build_model(settings | {"fused_kernels": choice}) for choice in (True, False))
+    tokens = np.random.default_rng(0).integers(VOCABULARY, size=(3, 9))
+    monkeypatch.setattr(runner, "MAX_PROGRAMS", 0)
+
+    (logits, state), (expected, expected_state) = fused(tokens), plain(tokens)
+
+    assert len(kernels_in(fused.backends())) == caplog.text.count("runs its plain form on 3 x 9 tokens") == 3
+    np.testing.assert_allclose(logits.asnumpy(), expected.asnumpy(), atol=1e-6)
+    np.testing.assert_allclose(state.layers[0][0].asnumpy(), expected_state.layers[0][0].asnumpy(), atol=1e-6)
+
+
+def test_attention_in_a_float16_job_holds_sums_beyond_that_types_range():
+    from dragon_ms.ops.ascend.graph_check import CaseGraph
+    from dragon_ms.ops.linear_attention.triton import TritonLinearAttention
+
+    spec = LinearAttentionSpec(**SIZES, rotation="none", log_decay=(0.0, 0.0), compute_dtype="float16")
+    case = Call(spec, 1, 8, carried=False).case()
+    case.inputs["x"][...] *= 1024
+
+    assert np.abs(case.expected["a"]).max() > np.finfo(np.float16).max
+    assert worst_error(CaseGraph(TritonLinearAttention(spec), case).results(), {"a": case.expected["a"]})[0] < 1e-5

@@ -11,7 +11,7 @@ pytest.importorskip("ascendnpuir", reason=compiler_missing())
 
 from dragon_ms import runtime
 from dragon_ms.config import load_config
-from dragon_ms.ops.ascend import checks, lowering, suite
+from dragon_ms.ops.ascend import checks, lowering, runner, suite
 from dragon_ms.train.kernel_choice import job_calls
 
 FOLDER = Path(__file__).parents[3] / "configs" / "ascend"
@@ -63,3 +63,29 @@ def test_selftest_compiles_a_job_for_both_chips(dragon):
 
     assert outcome.status == 0
     assert all(f"encode, bfloat16, {chip} (4 x 8192 x 256, 2 x 2048 tokens)" in outcome.out for chip in lowering.CHIPS)
+
+
+def test_a_job_is_checked_with_the_copies_that_its_variants_make():
+    runtime.configure()
+    mhc = {"enabled": True, "num_streams": 2, "num_views": 2}
+    model = {"rollout_fast_steps_per_slow_step": 4, "residual_connector": "mhc", "mhc": mhc}
+    calls = job_calls(load_config(FOLDER / "bdh_25m.yaml", {"model.model_config": model}))
+
+    assert {(call.rows, call.length) for call in calls} == {(2 * 2, 4 * 2048)}
+
+
+def test_the_kernels_that_multiply_matrices_do_so_on_the_cube():
+    report = checks.compiled([launch for call in calls_of("bdh_25m.yaml") for launch in call.launches()])
+
+    assert {name for name, kernel in report.kernels.items() if kernel.cube_products} == {
+        *("encode", "encode_input_gradient", "encode_weight_gradient"),
+        *("score_chunks", "carry_states", "read_values", "key_gradients"),
+        *("gate_decode", "gate_input_gradients", "gate_weight_gradient"),
+    }
+
+
+def test_selftest_fails_if_every_call_is_declined(dragon, monkeypatch):
+    monkeypatch.setattr(runner, "MAX_PROGRAMS", 0)
+    outcome = dragon("selftest", "--target", "ascend", "--simulate", "--only", "scan")
+
+    assert (outcome.status, "no kernel would run" in outcome.out) == (1, True)
