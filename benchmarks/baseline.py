@@ -6,12 +6,9 @@ Losses need no quiet machine; tokens a second do.
 """
 
 import argparse
-import json
-import sys
-import tempfile
 from pathlib import Path
 
-from speed import watch
+from runs import train
 from workloads import BASE_CONFIG, SHAPES
 
 from dragon_ms.config import load_config
@@ -29,12 +26,8 @@ def main() -> None:
     shape = SHAPES["small"]
     settings = shape.overrides(arguments.text.resolve())
     settings |= {"model.model_config": {"vocab_size": 256}, "runner_config.max_steps": arguments.steps}
-    options = [f"{key}={json.dumps(value)}" for key, value in settings.items()]
     for name in arguments.models:
-        with tempfile.TemporaryDirectory() as scratch:
-            folder = Path(scratch) / "run"
-            command = [sys.executable, "-m", "dragon_ms", "train", "--config", CONFIGS[name], "--output_dir", folder]
-            run = watch([*command, "--options", *options], Path(scratch) / "output", folder / "metrics.jsonl")
+        run = train(CONFIGS[name], settings)
         parameters = parameter_count(load_config(CONFIGS[name], settings).model_settings)
         losses = ", ".join(f"{r['loss']:.3f} at step {r['step']}" for r in run.records if r["split"] == "valid")
         speed = shape.batch * shape.length / run.step_seconds()

@@ -13,7 +13,7 @@ import time
 from pathlib import Path
 
 import numpy as np
-from speed import Bench, Case, watch
+import runs
 from workloads import BASE_CONFIG, SHAPES
 
 import dragon_ms
@@ -68,11 +68,10 @@ def decode(text: Path, shape: str, scratch: Path) -> None:
 
 def train(text: Path, shape: str, scratch: Path) -> None:
     """The real trainer from fresh weights, in a process for each setting. The peak is the resident set's."""
-    bench, tokens = Bench(text, "", scratch, None), SHAPES[shape].batch * SHAPES[shape].length
+    tokens = SHAPES[shape].batch * SHAPES[shape].length
+    settings = SHAPES[shape].overrides(text) | {"runner_config.max_steps": 3, "do_eval": False}
     for name, quant in TRAININGS.items():
-        folder = scratch / f"training {name}"
-        command = bench.training(Case(shape, False, 3), folder, **{"model.model_config.quant": quant, "do_eval": False})
-        run = watch(command, scratch / "output", folder / "metrics.jsonl")
+        run = runs.train(BASE_CONFIG, settings | {"model.model_config.quant": quant})
         print(f"{name}: {tokens / run.step_seconds():.0f} tokens a second, {run.peak_mb:.0f} MB", flush=True)
 
 

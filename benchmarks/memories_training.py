@@ -7,13 +7,10 @@ Run it on a machine that does nothing else.
 """
 
 import argparse
-import json
-import sys
-import tempfile
 from pathlib import Path
 from typing import Any
 
-from speed import Run, watch
+import runs
 
 from dragon_ms.config import load_config
 from dragon_ms.model.weights import parameter_count
@@ -23,18 +20,13 @@ MEMORIES = ("linear_attention", "rwkv8", "mamba1", "mamba2", "mamba3")
 CHUNK, LENGTHS = 512, (2048, 20480)
 
 
-def train(memory: str, text: Path, changes: dict[str, Any]) -> Run:
+def train(memory: str, text: Path, changes: dict[str, Any]) -> runs.Run:
     settings = {
         "train_dataset.data_loader": {"source": "local_text", "path": str(text)},
         "generation.sample_after_training": False,
         **changes,
     }
-    with tempfile.TemporaryDirectory() as scratch:
-        output, folder = Path(scratch, "output"), Path(scratch, "run")
-        words = ["train", "--config", CONFIGS / f"{memory}.yaml", "--output_dir", folder, "--options"]
-        options = [f"{key}={json.dumps(value)}" for key, value in settings.items()]
-        command = [sys.executable, "-m", "dragon_ms", *words, *options]
-        return watch(command, output, folder / "metrics.jsonl")
+    return runs.train(CONFIGS / f"{memory}.yaml", settings)
 
 
 def learning(memory: str, text: Path) -> str:

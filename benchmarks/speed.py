@@ -6,24 +6,20 @@ Our side is the real trainer, launched as a user would. Run it on a machine that
 """
 
 import argparse
-import json
 import math
-import os
 import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from runs import Record, Run, dragon, is_validation, train, training_command, watch
 from workloads import BASE_CONFIG, SHAPES
 
 FOLDER = Path(__file__).parent
-WARM_UP_STEPS = 2
 TARGET_LOSS, VALIDATE_EVERY, MOST_STEPS = 1.85, 25, 1000
-Record = dict[str, Any]
 
 
 class Case(NamedTuple):
@@ -42,41 +38,6 @@ CASES = {
 }
 
 
-class Run(NamedTuple):
-    records: list[Record]
-    seconds: float
-    peak_mb: float
-
-    def step_seconds(self) -> float:
-        return statistics.median([r["step_seconds"] for r in self.records if "step_seconds" in r][WARM_UP_STEPS:])
-
-
-def watch(command: list[Any], output: Path, records: Path, most_seconds: float = math.inf) -> Run:
-    """Runs a command to its end, or until it validates at the target loss or after its time."""
-
-    def read() -> list[Record]:
-        lines = records.read_text().splitlines(keepends=True) if records.exists() else []
-        return [json.loads(line) for line in lines if line.startswith("{") and line.endswith("\n")]
-
-    with output.open("w") as file:
-        start, process = time.perf_counter(), subprocess.Popen(list(map(str, command)), stdout=file)
-    stopped = False
-    while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:
-        time.sleep(0.5)
-        written, is_late = read(), time.perf_counter() - start > most_seconds
-        if not stopped and (any(map(reaches_target, written)) or (is_late and any(map(is_validation, written[-1:])))):
-            process.kill()
-            stopped = True
-    process.returncode = os.waitstatus_to_exitcode(ended[1])
-    if process.returncode and not stopped:
-        sys.exit(f"{' '.join(map(str, command))} failed:\n{output.read_text()}")
-    return Run(read(), time.perf_counter() - start, ended[2].ru_maxrss / 1024)
-
-
-def is_validation(record: Record) -> bool:
-    return record.get("split") == "valid"
-
-
 def reaches_target(record: Record) -> bool:
     return is_validation(record) and record["loss"] <= TARGET_LOSS
 
@@ -88,43 +49,36 @@ class Bench:
     scratch: Path
     trained: Path | None
 
-    def dragon(self, *words: Any) -> list[Any]:
-        return [sys.executable, "-m", "dragon_ms", *words]
-
-    def training(self, case: Case, folder: Path, **more: Any) -> list[Any]:
-        settings = SHAPES[case.shape].overrides(self.text) | {"runner_config.max_steps": case.steps, **more}
-        options = [f"{key}={json.dumps(value)}" for key, value in settings.items()]
-        return self.dragon("train", "--config", BASE_CONFIG, "--output_dir", folder, "--options", *options)
+    def settings(self, case: Case) -> dict[str, Any]:
+        return SHAPES[case.shape].overrides(self.text) | {"runner_config.max_steps": case.steps}
 
     def trained_weights(self) -> tuple[Path, Path]:
         """As Pathway's file for the peer, and as our export. Unless they were given, they are trained first."""
         export, run = self.scratch / "trained", self.scratch / "training"
         if self.trained is None:
             self.trained = self.scratch / "trained.safetensors"
-            subprocess.run(self.training(CASES["time-to-loss"], run), check=True)
-            subprocess.run(self.dragon("convert", run, self.trained, "--to", "pathway"), check=True)
+            subprocess.run(training_command(BASE_CONFIG, run, self.settings(CASES["time-to-loss"])), check=True)
+            subprocess.run(dragon("convert", run, self.trained, "--to", "pathway"), check=True)
         if not export.exists():
             source = ("--from", "pathway", "--n_layer", str(SHAPES["small"].layers))
-            subprocess.run(self.dragon("convert", self.trained, export, *source), check=True, stdout=subprocess.DEVNULL)
+            subprocess.run(dragon("convert", self.trained, export, *source), check=True, stdout=subprocess.DEVNULL)
         return self.trained, export
 
     def ours(self, name: str) -> Run:
-        case, folder = CASES[name], Path(tempfile.mkdtemp(dir=self.scratch))
-        output = folder / "output"
+        case, output = CASES[name], self.scratch / "ours"
         if name == "decode":
             return watch([sys.executable, FOLDER / "decode.py", self.text], output, output)
-        more: dict[str, Any] = {"eval_step_interval": VALIDATE_EVERY} if name == "time-to-loss" else {"do_eval": False}
-        if case.trained:
-            more["load_checkpoint"] = str(self.trained_weights()[1])
-        command = self.training(case, folder / "run", **more)
-        return watch(command, output, folder / "run" / "metrics.jsonl")
+        if name == "time-to-loss":
+            return train(BASE_CONFIG, self.settings(case) | {"eval_step_interval": VALIDATE_EVERY}, TARGET_LOSS)
+        weights = {"load_checkpoint": str(self.trained_weights()[1])} if case.trained else {}
+        return train(BASE_CONFIG, self.settings(case) | {"do_eval": False} | weights)
 
     def peer(self, name: str, most_seconds: float = math.inf) -> Run:
         case, output = CASES[name], self.scratch / "peer"
         command = [self.peer_python, FOLDER / "torch_peer.py", self.text, "--shape", case.shape, "--steps", case.steps]
         command += {"decode": ["--decode"], "time-to-loss": ["--validate-every", VALIDATE_EVERY]}.get(name, [])
         command += ["--load", self.trained_weights()[0]] if case.trained else []
-        return watch(command, output, output, most_seconds)
+        return watch(command, output, output, most_seconds, TARGET_LOSS)
 
 
 def speed_row(name: str, ours: list[Run], peer: list[Run]) -> str:
