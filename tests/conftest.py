@@ -9,7 +9,7 @@ from hypothesis import settings
 
 from dragon_ms.cli.main import main
 
-SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
+SHARED_DATA = Path(os.environ.get("DRAGON_TEST_DATA") or Path(__file__).parents[2] / "shared" / "data")
 
 os.environ["HF_HUB_OFFLINE"] = "1"
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -23,9 +23,12 @@ class Outcome(NamedTuple):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def private_folders(tmp_path_factory):
+def private_folders(tmp_path_factory, pytestconfig):
+    cache = tmp_path_factory.mktemp("cache")
+    if hasattr(pytestconfig, "cache"):  # the CPU ranks' libraries are slow to build, so workers and runs share them
+        (cache / "cpu_cluster").symlink_to(pytestconfig.cache.mkdir("cpu_cluster"))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("DRAGON_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("DRAGON_CACHE_DIR", str(cache))
         patch.setenv("LOG_MF_PATH", str(tmp_path_factory.mktemp("mindformers_log")))
         yield
 
@@ -46,7 +49,7 @@ def dragon(capsys):
 
 @pytest.fixture
 def shared_data():
-    """Finds a public file that is kept beside the repository, and skips the test where it is absent."""
+    """Finds a public file in DRAGON_TEST_DATA, outside the repository, and skips the test where it is absent."""
 
     def find(name):
         if not (SHARED_DATA / name).exists():

@@ -43,13 +43,13 @@ class _Member(NamedTuple):
     @property
     def x_scale(self) -> float:
         """Linear attention's read is quadratic in x. The other memories' reads do not grow with the neurons."""
-        settings = self.model.settings
+        settings = bdh_settings(self.model)
         is_quadratic = _is_linear_attention(settings) and settings.rotary_embedding != "pope"
         return math.sqrt(self.share) if is_quadratic else 1.0
 
     @property
     def limits(self) -> _Limits:
-        settings = self.model.settings
+        settings = bdh_settings(self.model)
         (x, gate), recurrence = firing_thresholds(settings), settings.y_neuron_recurrence
         cap = recurrence.state_rms_cap if recurrence.enabled else None
         return _Limits(x * self.x_scale, gate, (cap or 0) * self.x_scale)
@@ -61,23 +61,28 @@ class _Member(NamedTuple):
 
 def merge_models(models: Sequence[StoredModel], path: Path, *, allow_unrelated: bool = False) -> StoredModel:
     """The joined model, to be written to `path`. Each of its weights is made when it is read."""
-    for model in models:
-        if (kind := model.settings.model_type) != "bdh":
-            raise CheckpointError(f"{model.path} is a {kind} model, which has no neurons to be joined along.")
-    neurons = sum(model.settings.latent_total for model in models)
-    members = [_Member(model, model.settings.latent_total / neurons) for model in models]
+    neurons = sum(bdh_settings(model).latent_total for model in models)
+    members = [_Member(model, bdh_settings(model).latent_total / neurons) for model in models]
     _check_mergeable(models[0])
     for member in members[1:]:
         _check_alike(members[0], member)
     lineage = _lineage(models, allow_unrelated)
     _check_tokenizers(models)
-    settings = _with_limits(models[0].settings, members[0].limits)
+    settings = _with_limits(bdh_settings(models[0]), members[0].limits)
     settings = settings.replace(latent_total=neurons, mlp_internal_dim_multiplier=None)
     tensors = {
         name: LazyTensor(TensorInfo(spec.shape, "float32"), partial(_join, members, name, spec.axes.find("n")))
         for name, spec in weight_specs(settings).items()
     }
     return StoredModel(path, settings, stored_whole(path, tensors), models[0].tokenizer_dir, recorded_lineage=lineage)
+
+
+def bdh_settings(model: StoredModel) -> ModelSettings:
+    if not isinstance(settings := model.settings, ModelSettings):
+        raise CheckpointError(
+            f"{model.path} is a {settings.model_type} model, which has no neurons to be joined along."
+        )
+    return settings
 
 
 def _join(members: Sequence[_Member], name: str, neuron_axis: int) -> np.ndarray:
@@ -102,7 +107,7 @@ def _with_limits(settings: ModelSettings, limits: _Limits) -> ModelSettings:
 
 
 def _check_mergeable(model: StoredModel) -> None:
-    settings, obstacle = model.settings, None
+    settings, obstacle = bdh_settings(model), None
     norm = settings.normalization.kind
     if settings.latent_fanout_schedule:
         obstacle = "under latent_fanout_schedule the early layers would use the first model's neurons only"

@@ -13,7 +13,7 @@ from pydantic import Field, ValidationError
 
 from dragon_ms.checkpoint.records import Record, Size, Sizes
 from dragon_ms.checkpoint.tensors import LazyTensor, TensorInfo
-from dragon_ms.config import ModelSettings
+from dragon_ms.config import Architecture, ModelSettings
 from dragon_ms.config.low_bit import WEIGHT_OF_TARGET
 from dragon_ms.errors import CheckpointError
 from dragon_ms.model.low_bit.formats import quantised_weights
@@ -36,7 +36,7 @@ class PackedRecord(Record):
 
 
 def pack_weights(
-    settings: ModelSettings, masters: Tensors, ready: Mapping[str, PackedWeight]
+    settings: Architecture, masters: Tensors, ready: Mapping[str, PackedWeight]
 ) -> tuple[Tensors, dict[str, str]]:
     """The tensors and the metadata that take the place of the float32 `masters`, where the settings ask for packing.
 
@@ -53,17 +53,22 @@ def pack_weights(
     return tensors, metadata
 
 
-def packed_bits(settings: ModelSettings) -> dict[str, int]:
+def packed_bits(settings: Architecture) -> dict[str, int]:
     """The bits of each weight that an export packs."""
-    packs = "quant" in settings.variants and settings.quant.inference_mode == "offline_pack"
-    return quantised_weights(settings.quant) if packs else {}
+    if (
+        isinstance(settings, ModelSettings)
+        and settings.quant.enable
+        and settings.quant.inference_mode == "offline_pack"
+    ):
+        return quantised_weights(settings.quant)
+    return {}
 
 
 def open_packed(
-    path: Path, settings: ModelSettings, tensors: Tensors, metadata: Mapping[str, str]
+    path: Path, settings: Architecture, tensors: Tensors, metadata: Mapping[str, str]
 ) -> tuple[Tensors, dict[str, PackedWeight]]:
     """The file's tensors with master weights standing in for the packed ones, and those packed weights."""
-    if "quant" not in settings.variants or not any(key in tensors for key in _KEYS.values()):
+    if not (isinstance(settings, ModelSettings) and settings.quant.enable and tensors.keys() & _KEYS.values()):
         return tensors, {}
     tensors, packed = dict(tensors), {}
     for name, bits in quantised_weights(settings.quant).items():

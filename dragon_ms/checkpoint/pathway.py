@@ -12,7 +12,8 @@ from dragon_ms.checkpoint.durable import new_output
 from dragon_ms.checkpoint.stored_model import FREQUENCIES, StoredModel
 from dragon_ms.checkpoint.tensor_file import open_tensors, write_tensors
 from dragon_ms.checkpoint.tensors import LazyTensor, TensorInfo, stored_whole
-from dragon_ms.config import ModelSettings, parse_model_settings
+from dragon_ms.config import ModelSettings
+from dragon_ms.config.explain import validate
 from dragon_ms.errors import CheckpointError, ConfigError
 from dragon_ms.model.init import initial_weight
 
@@ -61,7 +62,7 @@ def write_pathway(model: StoredModel, path: Path, dtype: str = "float32") -> Non
     tensors = {theirs: weights[ours] for ours, theirs in PATHWAY_NAME.items()}
     tensors[PATHWAY_NAME[FREQUENCIES]] = LazyTensor.of(weights[FREQUENCIES].load().reshape(1, 1, 1, -1))
     config = {key: getattr(settings, key) for key in ("n_layer", "n_embd", "n_head", "dropout", "vocab_size")}
-    config["mlp_internal_dim_multiplier"] = settings.latent_total // settings.n_embd
+    config["mlp_internal_dim_multiplier"] = settings.inner_width // settings.n_embd
     with new_output(path) as staged:
         if path.suffix in TORCH_SUFFIXES:
             _save_with_torch(staged, tensors, _torch(path))
@@ -98,7 +99,7 @@ def _settings_of(
     sizes = {"n_embd": width, "n_head": heads, "latent_total": heads * neurons, "vocab_size": embed[0]}
     choices = {"n_layer": stated["n_layer"] if n_layer is None else n_layer, "dropout": stated.get("dropout", 0.1)}
     try:
-        return parse_model_settings(sizes | choices | _PATHWAY_MATHEMATICS)
+        return validate(ModelSettings, sizes | choices | _PATHWAY_MATHEMATICS)
     except ConfigError as error:
         raise CheckpointError(f"{path} cannot be imported: {error}") from error
 
@@ -115,7 +116,7 @@ def _exact_frequencies(settings: ModelSettings, rounded: LazyTensor | None) -> n
 
 def _obstacles(model: StoredModel) -> Iterator[str]:
     settings = model.settings
-    if settings.model_type != "bdh":
+    if not isinstance(settings, ModelSettings):
         yield f"the architecture {settings.model_type}"
         return
     norm, firing = settings.normalization, settings.initialization.firing_targets.kind

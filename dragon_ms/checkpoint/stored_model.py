@@ -17,8 +17,7 @@ from dragon_ms.checkpoint.step_folder import META_FILE, Checkpoint, tokenizer_in
 from dragon_ms.checkpoint.store import find_checkpoint
 from dragon_ms.checkpoint.tensor_file import open_tensors, write_tensors
 from dragon_ms.checkpoint.tensors import Box, LazyTensor, TensorInfo, TensorSet, stored_whole
-from dragon_ms.config import ModelSettings, parse_model_settings
-from dragon_ms.config.architecture import Architecture
+from dragon_ms.config import Architecture, parse_model_settings
 from dragon_ms.config.paths import expand_home
 from dragon_ms.data.tokenizers import PretokenizedTokenizer, Tokenizer, load_tokenizer
 from dragon_ms.errors import CheckpointError, ConfigError, DataError
@@ -36,7 +35,7 @@ class StoredModel:
     """Settings, weights by their canonical names, and the tokenizer's folder."""
 
     path: Path
-    settings: ModelSettings
+    settings: Architecture
     source: TensorSet
     tokenizer_dir: Path | None = None
     step: int | None = None
@@ -69,7 +68,7 @@ class StoredModel:
             raise CheckpointError(f"{name} is not a weight of the model in {self.path}.")
         return self.source.read(name, box, spec.shape if shape is None else shape).astype(np.float32, copy=False)
 
-    def check_fits(self, settings: ModelSettings) -> None:
+    def check_fits(self, settings: Architecture) -> None:
         """Refuses, with every difference, unless these are exactly the weights that `settings` call for."""
         try:
             check_fit(settings, {name: info.shape for name, info in self.tensors.items()})
@@ -162,7 +161,7 @@ def _open_export(folder: Path) -> StoredModel:
     return StoredModel(folder, settings, source, tokenizer_in(folder), record.step, {}, lineage, packed)
 
 
-def _stored_settings(mapping: Any, origin: Path) -> ModelSettings:
+def _stored_settings(mapping: Any, origin: Path) -> Architecture:
     if not isinstance(mapping, dict) or not mapping.get("vocab_size"):
         raise CheckpointError(f"{origin} does not hold a model's settings with their vocab_size.")
     of_the_job = Architecture.execution_keys  # not a subclass's, which also restate the model's own keys

@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from dragon_ms.checkpoint import open_model, write_export
-    from dragon_ms.checkpoint.merge import merge_models
+    from dragon_ms.checkpoint.merge import bdh_settings, merge_models
     from dragon_ms.model.weights import parameter_count
 
     if len(args.models) < 2:
@@ -26,5 +26,5 @@ def run(args: argparse.Namespace) -> None:
     models = [open_model(path) for path in args.models]
     merged = merge_models(models, args.dst, allow_unrelated=args.allow_unrelated)
     write_export(merged, args.dst)
-    neurons = " + ".join(f"{model.settings.latent_total:,}" for model in models)
+    neurons = " + ".join(f"{bdh_settings(model).latent_total:,}" for model in models)
     print(f"Wrote {args.dst}: {neurons} neurons, {parameter_count(merged.settings):,} parameters")

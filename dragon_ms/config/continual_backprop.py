@@ -27,7 +27,7 @@ class ContinualBackpropSettings(Switched):
     utility_epsilon: Positive = 1e-6
     """Floor of the incoming weights' norm, which divides the utility."""
     lr_coupling: Literal["none", "global_ratio", "target_group_ratio"] = "none"
-    """Scales the replacement rate by the current learning rate over its peak, and then by the module factors too."""
+    """Scales replacement by the current rate over the schedule's `learning_rate`, or by the module factors too."""
     lr_coupling_power: NonNegative = 1.0
     """Exponent of that ratio."""
 

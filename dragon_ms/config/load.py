@@ -4,12 +4,12 @@ import copy
 import logging
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from dragon_ms.config.architecture import Architecture
 from dragon_ms.config.explain import validate
 from dragon_ms.config.layers import Overrides, apply_overrides, read_with_bases
-from dragon_ms.config.model import ModelSettings, architecture_of
+from dragon_ms.config.model import architecture_of
 from dragon_ms.config.root import Config
 from dragon_ms.config.section import Section, flatten
 from dragon_ms.config.yaml_file import Document, to_yaml
@@ -27,17 +27,17 @@ def parse_config(mapping: Mapping[str, Any], overrides: Overrides = ()) -> Confi
     return _parse(Document(copy.deepcopy(dict(mapping))), overrides)
 
 
-def parse_model_settings(mapping: Mapping[str, Any] | ModelSettings) -> ModelSettings:
+def parse_model_settings(mapping: Mapping[str, Any] | Architecture) -> Architecture:
     """Checks a `model_config` mapping."""
-    return cast(
-        ModelSettings,
-        validate(architecture_of(mapping), mapping if isinstance(mapping, Architecture) else dict(mapping)),
-    )
+    return validate(architecture_of(mapping), mapping if isinstance(mapping, Architecture) else dict(mapping))
 
 
 def dump_config(config: Config) -> str:
     """The resolved settings as YAML. Loading it gives an equal Config, less any access token."""
-    return to_yaml(config.to_mapping())
+    values = config.to_mapping()
+    if "max_device_memory" not in config.context.model_fields_set:  # stating its default would limit the device
+        del values["context"]["max_device_memory"]
+    return to_yaml(values)
 
 
 def _parse(document: Document, overrides: Overrides) -> Config:

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator
 from functools import cache
-from typing import TYPE_CHECKING, ClassVar, Literal
+from typing import TYPE_CHECKING, ClassVar, Literal, cast
 
 from pydantic import Field, model_validator
 
@@ -188,7 +188,7 @@ def check_model(settings: "ModelSettings") -> None:
 
 def check_job(config: "Config") -> None:
     """The rules that span them and the rest of a job."""
-    settings, prefix = config.model_settings, "model.model_config"
+    settings, prefix = cast("ModelSettings", config.model_settings), "model.model_config"
     quant, rho = settings.quant, settings.rho
     if quant.saved_activations.enabled and not kernels_allowed(config):
         needs = "device_target CPU, compute_dtype float32 and fused_kernels"

@@ -2,15 +2,17 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, ClassVar, Literal, cast
+from typing import Any, ClassVar, Literal
 
 from pydantic import Field, ValidationError, model_validator
 
 from dragon_ms.config import combinations
+from dragon_ms.config.architecture import Architecture
 from dragon_ms.config.callbacks import Callback, CheckpointMonitor, MFLossMonitor, TensorBoardSettings
 from dragon_ms.config.data import DatasetSettings, TokenizerSettings
+from dragon_ms.config.explain import validate
 from dragon_ms.config.generation import GenerationSettings
-from dragon_ms.config.model import ModelSection, ModelSettings, SequenceKernel
+from dragon_ms.config.model import ModelSection, SequenceKernel
 from dragon_ms.config.optimization import LossScale, OptimizerSettings, RunnerWrapper
 from dragon_ms.config.parallel import ParallelConfig, ParallelSettings, RecomputeConfig
 from dragon_ms.config.run import ContextSettings, LaunchMode, RunnerConfig, TrainingSettings
@@ -120,9 +122,9 @@ class Config(Section):
     """Sampling."""
 
     @property
-    def model_settings(self) -> ModelSettings:
-        """`model.model_config`, whose own name pydantic reserves. Keys beyond `Architecture`'s exist only for BDH."""
-        return cast(ModelSettings, self.model.settings)
+    def model_settings(self) -> Architecture:
+        """`model.model_config`, whose own name pydantic reserves."""
+        return self.model.settings
 
     @property
     def kernel_block_size(self) -> int:
@@ -132,14 +134,13 @@ class Config(Section):
     @property
     def sequence_kernel_override(self) -> SequenceKernel | None:
         """`training.sequence_kernel_override`. Unset on a GPU, short calls of linear attention are one chunk."""
-        kernel = getattr(self.model_settings, "sequence_kernel", None)
-        suits_gpu = kernel == SequenceKernel() and self.kernel_block_size <= _GPU_ONE_CHUNK
+        suits_gpu = self.model_settings.has_default_memory and self.kernel_block_size <= _GPU_ONE_CHUNK
         if not self.training.sequence_kernel_override and self.context.device_target == "GPU" and suits_gpu:
             return SequenceKernel(executor="dense_score_short_context")
         return self.training.sequence_kernel_override
 
     @property
-    def training_model_settings(self) -> ModelSettings:
+    def training_model_settings(self) -> Architecture:
         """The model's settings with `sequence_kernel_override` applied."""
         override = self.sequence_kernel_override
         return self.model_settings.replace(sequence_kernel=override) if override else self.model_settings
@@ -178,9 +179,9 @@ class Config(Section):
             return "resume_latest_checkpoint_if_present"
         return "init_from_checkpoint" if self.load_checkpoint else "fresh"
 
-    def with_model(self, settings: ModelSettings) -> "Config":
+    def with_model(self, settings: Architecture) -> "Config":
         """A copy with other model settings, such as the same with `vocab_size` filled in."""
-        return self.replace(model=ModelSection(model_config=settings))
+        return validate(Config, self.stated_with(model={"model_config": settings}))
 
     @classmethod
     def prepare(cls, given: Any) -> Any:
@@ -213,7 +214,8 @@ class Config(Section):
             if name in types[:index]:
                 raise BadKey(f"callbacks.{index}", f"is a second {name}; merge the two")
         chunk, length = self.training.tbptt_chunk_size, self.model_settings.seq_length
-        if chunk and chunk > length:
+        may_inherit = self.load_checkpoint and "seq_length" not in self.model_settings.model_fields_set
+        if chunk and chunk > length and not may_inherit:
             raise BadKey("training.tbptt_chunk_size", f"is {chunk}, longer than a sample (seq_length is {length})")
         if self.profile and self.profile_start_step > self.profile_stop_step:
             raise BadKey("profile_stop_step", f"is before profile_start_step ({self.profile_start_step})")

@@ -43,7 +43,7 @@ class ContextSettings(Section):
     mode: Literal[0, 1] = 0
     """0 compiles graphs; 1 runs operator by operator, for debugging."""
     max_device_memory: str = "58GB"
-    """Memory that a rank may use on a device. Unset, a run takes what is free, and only `plan` uses the default."""
+    """Memory that a rank may use on a device. Unset, a run takes what is free, and estimates assume the default."""
     memory_optimize_level: Literal["O0", "O1"] = "O0"
     """O1 trades speed for device memory."""
     jit_config: JitConfig = Field(default_factory=JitConfig)

@@ -1,13 +1,14 @@
 """What every section of the settings shares: it is frozen, and it accounts for each key that it is given."""
 
 import difflib
-import os
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, NamedTuple, TypeVar, get_args
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from dragon_ms.config.paths import expand_home
 
 Count = Annotated[int, Field(gt=0)]
 Natural = Annotated[int, Field(ge=0)]
@@ -17,7 +18,7 @@ Fraction = Annotated[float, Field(ge=0, le=1)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 _AS_WRITTEN = BeforeValidator(lambda value: str(value) if _is_number(value) else value)
 Text = Annotated[str, _AS_WRITTEN]
-UserPath = Annotated[Path, _AS_WRITTEN, AfterValidator(lambda path: Path(os.path.expanduser(path)))]
+UserPath = Annotated[Path, _AS_WRITTEN, AfterValidator(expand_home)]
 
 # MindFormers writes "not set" as an empty string for paths, and as -1 for counts.
 OptionalPath = Annotated[UserPath | None, BeforeValidator(lambda value: None if value == "" else value)]
@@ -163,9 +164,13 @@ class Section(BaseModel):
 
     def replace(self: SectionT, **changes: Any) -> SectionT:
         """A checked copy with some attributes changed. Defaults that follow from them are derived again."""
+        return self.model_validate(self.stated_with(**changes))
+
+    def stated_with(self, **changes: Any) -> dict[str, Any]:
+        """The keys that were stated, with some attributes changed."""
         stated = {name: getattr(self, name) for name in self.model_fields_set} | changes
         fields = type(self).model_fields
-        return self.model_validate({getattr(fields.get(name), "alias", None) or name: stated[name] for name in stated})
+        return {getattr(fields.get(name), "alias", None) or name: stated[name] for name in stated}
 
     def to_mapping(self, *, stated_only: bool = False) -> dict[str, Any]:
         """Plain YAML values that parse back to an equal section. Access tokens are left out."""

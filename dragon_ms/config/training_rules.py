@@ -70,10 +70,7 @@ def _problems(config: "Config") -> Iterator[tuple[str, str]]:
 
 
 def _replacement_problems(config: "Config", sliced: bool) -> Iterator[str]:
-    model = config.model_settings
-    if model.model_type != "bdh":
-        yield f"replaces BDH's neurons, which a {model.model_type} model does not have"
-    for variant in model.variants:
+    for variant in config.model_settings.variants:
         if variant in ("y_neuron_recurrence", "rollout_fast_steps_per_slow_step", "quant"):
             yield f"cannot measure the neurons' activity under {variant}"
     if config.optimizer.type == "Muon":

@@ -66,6 +66,7 @@ class TransformerSettings(Architecture):
             raise BadKey("head_dim", f"is {self.head_dim}, but RoPE rotates pairs")
         if self.max_position_embeddings < self.seq_length:
             problem = f"is {self.max_position_embeddings}, less than a sample (seq_length is {self.seq_length})"
+            problem += "; raise it, in a fine-tune too, which would otherwise keep its parent's"
             raise BadKey("max_position_embeddings", problem)
         return self
 
@@ -73,6 +74,9 @@ class TransformerSettings(Architecture):
         training = config.training
         if training.sequence_kernel_override:
             raise BadKey("training.sequence_kernel_override", "chooses a memory of BDH's, which a Transformer lacks")
+        if training.continual_backprop.enabled:
+            problem = f"replaces BDH's neurons, which a {self.model_type} model does not have"
+            raise BadKey("training.continual_backprop", problem)
         if not config.use_parallel:
             return
         if config.parallel_config.context_parallel > 1:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from dragon_ms.checkpoint import StoredModel
+from dragon_ms.checkpoint.run_folder import CONFIG_FILE as SETTINGS_FILE
 from dragon_ms.config import Config, load_config
 from dragon_ms.data import Batch, Tokenizer, open_validation, read_text
 from dragon_ms.errors import DataError, DragonError
@@ -17,7 +18,6 @@ from dragon_ms.inference.loading import instantiate, tokenizer_of
 if TYPE_CHECKING:
     from dragon_ms.inference.scoring import Scorer
 
-SETTINGS_FILE = "config.yaml"
 _TOKENS_AT_ONCE = 2048
 
 

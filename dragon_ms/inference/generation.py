@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from dragon_ms.checkpoint import open_model
-from dragon_ms.config import ModelSettings
+from dragon_ms.config import Architecture
 from dragon_ms.config.explain import validate
 from dragon_ms.config.generation import GenerationSettings
 from dragon_ms.data import PretokenizedTokenizer, Tokenizer, build_tokenizer
@@ -51,7 +51,7 @@ def show_texts(texts: Sequence[str]) -> None:
 class Generator:
     """The rules of generation. It needs no model until `stream`, so a bad prompt is refused before one is built."""
 
-    def __init__(self, model: ModelSettings, tokenizer: Tokenizer, settings: GenerationSettings, seed: int = 0) -> None:
+    def __init__(self, model: Architecture, tokenizer: Tokenizer, settings: GenerationSettings, seed: int = 0) -> None:
         assert model.vocab_size
         self._settings, self._model_vocabulary = settings, model.vocab_size
         self._seed = seed if settings.seed is None else settings.seed

@@ -6,12 +6,13 @@ from mindspore import Tensor, nn
 
 from dragon_ms.config.model import ModelSettings
 from dragon_ms.model.block import Block
+from dragon_ms.model.connectors import spec as connectors
 from dragon_ms.model.ends import Embedding, Head
 from dragon_ms.model.language_model import LanguageModel
 from dragon_ms.model.layers import build_layer
 from dragon_ms.model.memories.base import LayerState
 from dragon_ms.model.native_stepper import NativeStepper, runs_natively
-from dragon_ms.model.state import State, check_state
+from dragon_ms.model.state import State
 from dragon_ms.model.stepper import Stepper
 from dragon_ms.model.variants.fast_steps import FastSteps
 from dragon_ms.model.weights import weight_specs
@@ -37,7 +38,8 @@ class BDH(LanguageModel):
         super().__init__(settings, backends)
         stages, specs = stage_of_layer or [0] * settings.n_layer, weight_specs(settings)
         shared = {name: spec for name, spec in specs.items() if name not in UNSHARED}
-        self.shared_weights = tuple(shared)
+        self.shared_weights, self.connector_weights = tuple(shared), tuple(connectors.weights(settings))
+        self.has_connector = settings.residual_connector != "vanilla"
         copies = [self.new_weights(shared if stage else specs) for stage in range(max(stages) + 1)]
         self.stage_weights = dict(enumerate(copies))
         self.embedding = Embedding(settings, copies[0], self.operators)
@@ -54,10 +56,13 @@ class BDH(LanguageModel):
         """Each layer's Block, inside whatever its variants put around it."""
         return [next(cell for _, cell in layer.cells_and_names() if isinstance(cell, Block)) for layer in self.blocks]
 
-    def stepper(self, state: State) -> Stepper:
+    def stream_axes(self, border: int) -> str:
+        has_streams = self.settings.has("mhc", border - 1) and border < self.settings.n_layer
+        return "b___" if has_streams else super().stream_axes(border)
+
+    def new_stepper(self, state: State) -> Stepper:
         if self.settings.variants or not runs_natively(self.backends()):
-            return super().stepper(state)
-        check_state(self.state_specs, state, len(state[0]))
+            return super().new_stepper(state)
         return NativeStepper(self.settings, {name: value.asnumpy() for name, value in self.weights().items()}, state)
 
     def hidden(

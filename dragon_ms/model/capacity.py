@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from dragon_ms.config import Config, ModelSettings
+from dragon_ms.config import Architecture, Config
 from dragon_ms.errors import ConfigError
 from dragon_ms.model.state import named_state_specs
 from dragon_ms.model.weights import parameter_count
@@ -29,7 +29,7 @@ def machine_bytes() -> int:
     return min(limits)
 
 
-def check_model_fits(settings: ModelSettings) -> None:
+def check_model_fits(settings: Architecture) -> None:
     """For a model that is only run: its weights and one row's state."""
     state = sum(math.prod(spec.shape(1)) for spec in named_state_specs(settings).values())
     parameters, room = parameter_count(settings), machine_bytes()
@@ -54,7 +54,9 @@ def check_training_fits(config: Config) -> None:
     on_cpu = config.context.device_target == "CPU"
     room = machine_bytes() if on_cpu else config.context.max_device_bytes
     if weights + activations > room:
-        mend = "Lower batch_size or seq_length" if activations > weights else "Lower latent_total or n_embd"
+        mend = "Lower batch_size or seq_length" if activations > weights else "Use a smaller model"
+        if not on_cpu and "max_device_memory" not in config.context.model_fields_set:
+            mend = f"That is its default: raise it if the device has more. {mend}"
         raise ConfigError(
             f"Training {parameters:,} parameters needs at least {_size(weights + activations)} a rank "
             f"({_size(weights)} for weights and optimizer state, {_size(activations)} for activations), and "

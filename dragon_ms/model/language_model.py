@@ -28,6 +28,8 @@ class LanguageModel(nn.Cell):
 
     head_weights: tuple[str, ...] = ("lm_head",)
     shared_weights: tuple[str, ...] = ()  # of which each pipeline stage has a copy
+    has_connector = False  # whether layers pass on more than one plain stream
+    connector_weights: tuple[str, ...] = ()
     stage_weights: dict[int, dict[str, Parameter]]
 
     def __init__(self, settings: Architecture, backends: Backends | None) -> None:
@@ -51,6 +53,10 @@ class LanguageModel(nn.Cell):
     def weights_of_stage(self, stage: int) -> dict[str, Parameter]:
         """Those of a pipeline stage's layers, with the embedding's and the head's."""
         return self.weights() | self.stage_weights[stage]
+
+    def stream_axes(self, border: int) -> str:
+        """The logical axes of what the layer of this index receives, or the head after the last."""
+        return "bs_"
 
     def load_weights(self, arrays: Mapping[str, NDArray[Any]]) -> None:
         """Replace all weights, or none of them if one does not fit."""
@@ -80,6 +86,11 @@ class LanguageModel(nn.Cell):
 
     def stepper(self, state: State) -> Stepper:
         """Continues from `state` one token at a time."""
+        check_state(self.state_specs, state)
+        return self.new_stepper(State(*state))
+
+    def new_stepper(self, state: State) -> Stepper:
+        """The fastest that suits this model, for a state that has been checked."""
         return GraphStepper(self, state)
 
     def hidden(
@@ -116,7 +127,7 @@ class LanguageModel(nn.Cell):
         return logits, State(position, layers)
 
     def _checked_ids(self, input_ids: Any) -> Tensor:
-        ids, vocabulary = np.asarray(input_ids), self.settings.vocab_size or 0
+        ids, vocabulary = _rectangular("input_ids", input_ids), self.settings.vocab_size or 0
         if ids.ndim != 2 or ids.size == 0 or ids.dtype.kind not in "iu":
             raise DragonError(
                 f"input_ids must be integers of shape [batch, tokens], not {ids.dtype} {list(ids.shape)}."
@@ -127,8 +138,15 @@ class LanguageModel(nn.Cell):
         return Tensor(ids.astype(np.int32))
 
 
+def _rectangular(name: str, values: Any) -> NDArray[Any]:
+    try:
+        return np.asarray(values)
+    except ValueError:
+        raise DragonError(f"{name} has rows of different lengths. Pad the shorter rows, and pass lengths.") from None
+
+
 def _checked_lengths(lengths: Any, batch: int, length: int) -> Tensor:
-    values = np.asarray(lengths)
-    if values.shape != (batch,) or values.min() < 0 or values.max() > length:
+    values = _rectangular("lengths", lengths)
+    if values.shape != (batch,) or not np.isin(values, np.arange(length + 1)).all():
         raise DragonError(f"lengths must hold {batch} numbers from 0 to {length}, not {values.tolist()}.")
     return Tensor(values.astype(np.int32))

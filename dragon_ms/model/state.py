@@ -1,5 +1,6 @@
 """What a model carries from one call to the next."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import singledispatch
@@ -45,9 +46,14 @@ def named_state_specs(settings: Architecture) -> dict[str, StateSpec]:
     return {f"state.{i}.{spec.name}": spec for i, specs in enumerate(layer_state_specs(settings)) for spec in specs}
 
 
-def check_state(all_specs: Sequence[Sequence[StateSpec]], state: Sequence[Any], batch: int) -> None:
+def check_state(all_specs: Sequence[Sequence[StateSpec]], state: Sequence[Any], batch: int | None = None) -> None:
     """Refuse a state that another model or another batch size left behind."""
+    if not (isinstance(state, Sequence) and len(state) == 2 and hasattr(state[0], "shape")):
+        raise DragonError(f"The state must be one that the model returned, or None, not a {type(state).__name__}.")
     position, layers = state
+    batch = batch or math.prod(position.shape)
+    if str(position.dtype).lower() != "int32":
+        raise DragonError(f"The state's position is {position.dtype}, not int32.")
     if tuple(position.shape) != (batch,):
         raise DragonError(f"The state's position has shape {list(position.shape)}, but the input has {batch} rows.")
     if len(layers) != len(all_specs):

@@ -157,6 +157,9 @@ def _faults(config: Config, workers: int | None) -> Iterator[str]:
         size > mesh.data_parallel or config.parallel.enable_parallel_optimizer
     ):
         yield "parallel.parallel_mode 0 keeps whole replicas; set it to 1 to split the model or the optimizer."
+    sharers = config.parallel.parallel_optimizer_config.optimizer_weight_shard_size
+    if config.parallel.enable_parallel_optimizer and sharers < 1 and sharers != -1:
+        yield f"optimizer_weight_shard_size is {sharers}; set it to a number of ranks, or to -1 for all replicas."
     if mesh.model_parallel > 1:
         yield from _model_faults(config)
     length, segments = config.model_settings.seq_length, mesh.context_parallel

@@ -8,7 +8,7 @@ import mindspore as ms
 from mindspore import Parameter, ParameterTuple, Tensor, nn, ops
 from mindspore.common.initializer import initializer
 
-from dragon_ms.config import ModelSettings
+from dragon_ms.config import Architecture
 from dragon_ms.config.parallel import PipelineConfig
 from dragon_ms.model import new_model
 from dragon_ms.model.declarations import StateSpec
@@ -22,7 +22,7 @@ from dragon_ms.parallel.sharding import Mesh, shard
 from dragon_ms.parallel.transport import stage_cells
 
 
-def replicated_model(settings: ModelSettings, layout: Layout) -> LanguageModel:
+def replicated_model(settings: Architecture, layout: Layout) -> LanguageModel:
     """The whole model, for one process or one replica."""
     model = new_model(settings)
     mark_recomputation(model.blocks, layout)
@@ -30,7 +30,7 @@ def replicated_model(settings: ModelSettings, layout: Layout) -> LanguageModel:
 
 
 def partitioned_model(
-    settings: ModelSettings, layout: Layout, pipeline: PipelineConfig, backends: Backends | None = None
+    settings: Architecture, layout: Layout, pipeline: PipelineConfig, backends: Backends | None = None
 ) -> LanguageModel:
     """The model for MindSpore's partitioner, with a copy of the shared weights on each stage."""
     whole_history = layout.stages > 1 and pipeline.communication == "activation_tensor"

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from dragon_ms.config import ModelSettings
+from dragon_ms.config import Architecture
 from dragon_ms.model.weights import weight_specs
 from dragon_ms.parallel.layout import Layout
 from dragon_ms.parallel.strategy_files import write_shapes
@@ -12,7 +12,7 @@ def strategy_file(output_dir: Path, rank: int | str) -> Path:
     return output_dir / "strategy" / f"ckpt_strategy_rank_{rank}.ckpt"
 
 
-def describe_strategies(output_dir: Path, settings: ModelSettings, layout: Layout) -> None:
+def describe_strategies(output_dir: Path, settings: Architecture, layout: Layout) -> None:
     """Records the whole shapes, which strategy files leave out, and removes the files of an earlier, larger layout."""
     pattern = strategy_file(output_dir, "*")
     for stale in set(pattern.parent.glob(pattern.name)) - {strategy_file(output_dir, r) for r in range(layout.size)}:

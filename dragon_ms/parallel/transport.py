@@ -9,10 +9,7 @@ from collections.abc import Sequence
 import mindspore as ms
 from mindspore import Parameter, Tensor, nn, ops
 
-from dragon_ms.config import ModelSettings
-from dragon_ms.config.architecture import Architecture
 from dragon_ms.config.parallel import PipelineConfig
-from dragon_ms.model.connectors import spec as connectors
 from dragon_ms.model.connectors.attention_residual import AttentionResidualLayer, Regroup
 from dragon_ms.model.language_model import LanguageModel
 from dragon_ms.model.row_ops import joining
@@ -68,20 +65,15 @@ class Chunk(nn.Cell):
 
     def __init__(self, model: LanguageModel, layers: range, stage: int, config: PipelineConfig) -> None:
         super().__init__(auto_prefix=False)
-        settings, is_last = model.settings, layers.stop == model.settings.n_layer
+        is_last = layers.stop == model.settings.n_layer
         self.layers = nn.CellList([model.blocks[layer] for layer in layers], auto_prefix=False)
         self.unpack = _unpacker(model, layers.start, config)
         following = _unpacker(model, layers.stop, config)
         self.pack = PackHistory(following.count) if following is not None else None
-        received, sent = (
-            "b___"
-            if isinstance(settings, ModelSettings) and settings.has("mhc", border - 1) and border < settings.n_layer
-            else "bs_"
-            for border in (layers.start, layers.stop)
-        )
+        received, sent = model.stream_axes(layers.start), model.stream_axes(layers.stop)
         self.widen, self.narrow = over(ops.Cast(), received), over(ops.Cast(), sent)
         self.dtype = ms.float32 if is_last else _HALF_TYPES.get(config.cache.transport_dtype, ms.float32)
-        weights = [model.stage_weights[stage][name] for name in _connector_weights(settings)]
+        weights = [model.stage_weights[stage][name] for name in model.connector_weights]
         self.touches = nn.CellList([Touch(weight, received) for weight in weights], auto_prefix=False)
 
     def construct(self, message: Tensor, state: None, *facts: Tensor) -> tuple[Tensor]:
@@ -92,10 +84,6 @@ class Chunk(nn.Cell):
         for layer in self.layers:
             z = layer(z, None, *facts)[0]
         return (self.narrow(z if self.pack is None else self.pack(z), self.dtype),)
-
-
-def _connector_weights(settings: Architecture) -> list[str]:
-    return list(connectors.weights(settings)) if isinstance(settings, ModelSettings) else []
 
 
 def _unpacker(model: LanguageModel, layer: int, config: PipelineConfig) -> UnpackHistory | None:
@@ -109,10 +97,7 @@ def _unpacker(model: LanguageModel, layer: int, config: PipelineConfig) -> Unpac
 def stage_cells(model: LanguageModel, partition: Partition, config: PipelineConfig) -> nn.CellList:
     """The Cells that a pipeline calls in turn, each marked with its stage. A plain float32 z needs only the layers."""
     cells, stages = list(model.blocks), partition.stage_of_layer
-    if (
-        getattr(model.settings, "residual_connector", "vanilla") != "vanilla"
-        or config.cache.transport_dtype in _HALF_TYPES
-    ):
+    if model.has_connector or config.cache.transport_dtype in _HALF_TYPES:
         stages = [stages[layers.start] for layers in partition.chunks]
         cells = [Chunk(model, layers, stage, config) for layers, stage in zip(partition.chunks, stages, strict=True)]
     for cell, stage in zip(cells, stages, strict=True):

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import os
 import subprocess
 import sys
 import tempfile
@@ -13,20 +12,19 @@ from typing import Literal, NamedTuple
 
 import psutil
 
+from dragon_ms.checkpoint import together
 from dragon_ms.config import Config, dump_config
 from dragon_ms.config.autotune import Autotune
 from dragon_ms.config.parallel import ParallelConfig
 from dragon_ms.errors import ConfigError
 from dragon_ms.parallel import World
-from dragon_ms.parallel.launch import JOB_VARIABLE
-from dragon_ms.train.folder import together
+from dragon_ms.runtime import child_environment
 from dragon_ms.train.manifest import BACKEND_NAMES, Json
 
 logger = logging.getLogger(__name__)
 
 MIB = 2**20
 _POLL_SECONDS = 0.02
-_CLUSTER_VARIABLES = ("MS_ROLE", "MS_SCHED_", "MS_WORKER_", "MS_NODE_", "RANK_", JOB_VARIABLE)
 
 
 class Probe(NamedTuple):
@@ -54,10 +52,23 @@ def search(settings: Autotune, largest: int, fits: Callable[[int], bool]) -> int
     return best
 
 
+def search_terms(config: Config) -> Json:
+    """What was asked for: the first part of the report."""
+    settings = config.training.startup_autotune
+    return {
+        "backend_name": BACKEND_NAMES[config.context.device_target],
+        "target_device_memory_mb": settings.target_device_memory_mb,
+        "target_effective_batch_size": config.training.target_effective_batch_size,
+        "min_batch_size": settings.min_batch_size,
+        "max_batch_size": settings.max_batch_size or config.runner_config.batch_size,
+        "probe_steps": settings.probe_steps,
+    }
+
+
 def tune(config: Config, world: World) -> Json:
     """The manifest's report. Each replica probes its own device, and the worst result counts."""
     settings, probes = config.training.startup_autotune, list[Probe]()
-    largest = settings.max_batch_size or config.runner_config.batch_size
+    largest = search_terms(config)["max_batch_size"]
 
     def fits(size: int) -> bool:
         everyones = [Probe(*each) for each in world.gather(together(world, lambda: run_probe(config, size)))]
@@ -73,13 +84,7 @@ def tune(config: Config, world: World) -> Json:
             "Raise the target, or lower min_batch_size, seq_length or training.tbptt_chunk_size."
         )
     passes = with_batch_size(config, size).micro_batches
-    return {
-        "backend_name": BACKEND_NAMES[config.context.device_target],
-        "target_device_memory_mb": settings.target_device_memory_mb,
-        "target_effective_batch_size": config.training.target_effective_batch_size,
-        "min_batch_size": settings.min_batch_size,
-        "max_batch_size": largest,
-        "probe_steps": settings.probe_steps,
+    return search_terms(config) | {
         "resolved_batch_size": size,
         "resolved_gradient_accumulation_steps": passes,
         "resolved_effective_batch_size": size * passes,
@@ -108,7 +113,7 @@ def run_probe(config: Config, size: int) -> Probe:
         command = [sys.executable, "-m", "dragon_ms.train.probe", name, str(settings.probe_steps)]
         with (
             (folder / "log").open("wb") as log,
-            subprocess.Popen(command, stdout=log, stderr=log, env=_environment()) as process,
+            subprocess.Popen(command, stdout=log, stderr=log, env=child_environment()) as process,
         ):
             try:
                 resident = _watch(process, settings.target_device_memory_mb if on_cpu else None)
@@ -139,12 +144,6 @@ def _probed_job(config: Config, size: int) -> Config:
         runner_config=job.runner_config.replace(gradient_accumulation_steps=passes),
         training=job.training.replace(target_effective_batch_size=None),
     )
-
-
-def _environment() -> dict[str, str]:
-    """Without the launcher's variables, and able to import this very package."""
-    own = {name: value for name, value in os.environ.items() if not name.startswith(_CLUSTER_VARIABLES)}
-    return own | {"PYTHONPATH": os.pathsep.join(filter(None, [str(Path(__file__).parents[2]), own.get("PYTHONPATH")]))}
 
 
 def _watch(process: "subprocess.Popen[bytes]", limit_mb: int | None) -> float | None:

@@ -76,7 +76,7 @@ class ContinualBackprop(Extension):
         return float(ratio**self._settings.lr_coupling_power)
 
     def _replace(self, features: np.ndarray) -> None:
-        """A new feature's decoder rows are 0, so the model's output does not jump."""
+        """A new feature's decoder rows are 0, so its own activity adds nothing to the output yet."""
         arrays = {name: shard.array for name, shard in self._step.tensors().items()}
         seed = self._config.seed + 2**32 * int(self.state["updates"].item())  # no run has this seed
         for name in arrays.keys() & {*_REDRAWN, _OUTGOING}:

@@ -6,37 +6,28 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import TypeVar
 
 from filelock import FileLock, Timeout
 
-from dragon_ms.checkpoint.step_folder import TOKENIZER_FOLDER
-from dragon_ms.checkpoint.store import CHECKPOINT_FOLDER
+from dragon_ms.checkpoint import together
+from dragon_ms.checkpoint.durable import write_whole
+from dragon_ms.checkpoint.run_folder import (
+    CHECKPOINT_FOLDER,
+    CONFIG_FILE,
+    LOCK_FILE,
+    MANIFEST_FILE,
+    TOKENIZER_FOLDER,
+    log_file,
+)
 from dragon_ms.checkpoint.stored_model import SETTINGS_FILE as EXPORT_FILE
 from dragon_ms.config import Config, dump_config
 from dragon_ms.data.tokenizers import Tokenizer
-from dragon_ms.errors import CheckpointError, ConfigError, DataError, DragonError
-from dragon_ms.inference.evaluation import SETTINGS_FILE
+from dragon_ms.errors import CheckpointError, ConfigError
 from dragon_ms.parallel import World
-from dragon_ms.train.manifest import MANIFEST_FILE, Json, write_manifest, write_whole
+from dragon_ms.train.manifest import Json, write_manifest
 from dragon_ms.train.start import resume_flag
 
-Result = TypeVar("Result")
 _SHARING_PATIENCE = 30.0  # seconds; NFS may cache a folder's listing for that long
-
-
-def together(world: World, action: Callable[[], Result]) -> Result:
-    """Runs `action` on every rank. A user's mistake that one rank meets is raised on all of them."""
-    try:
-        result = action()
-    except (DragonError, OSError) as error:
-        world.gather([isinstance(error, DataError), str(error)])
-        raise
-    for rank, problem in enumerate(world.gather(None)):
-        if problem is not None:
-            is_in_data, message = problem
-            raise (DataError if is_in_data else DragonError)(f"rank {rank}: {message}")
-    return result
 
 
 def on_primary(world: World, action: Callable[[], object]) -> None:
@@ -60,18 +51,18 @@ def hold(config: Config, world: World) -> Iterator[None]:
 def describe_run(config: Config, tokenizer: Tokenizer, manifest: Json) -> None:
     """Writes the files that say what the run is."""
     tokenizer.save(config.output_dir / TOKENIZER_FOLDER)
-    write_whole(config.output_dir / SETTINGS_FILE, dump_config(config))
+    write_whole(config.output_dir / CONFIG_FILE, dump_config(config))
     write_manifest(config.output_dir, manifest)
 
 
 def _check_free(folder: Path) -> None:
     """A run overwrites files of common names, and an export would be loaded in place of the checkpoints beside it."""
-    settings, manifest = folder / SETTINGS_FILE, folder / MANIFEST_FILE
-    has_run = (folder / "log" / "rank_0").is_dir() or (folder / CHECKPOINT_FOLDER).is_dir()
+    settings, manifest = folder / CONFIG_FILE, folder / MANIFEST_FILE
+    has_run = log_file(folder, 0).parent.is_dir() or (folder / CHECKPOINT_FOLDER).is_dir()
     if (folder / EXPORT_FILE).is_file():
         problem = "an export"
     elif not has_run and settings.is_file():
-        problem = f"a {SETTINGS_FILE} that no run wrote, and that this one would overwrite"
+        problem = f"a {CONFIG_FILE} that no run wrote, and that this one would overwrite"
     elif not has_run and manifest.is_file() and b'"parallel_spec"' not in manifest.read_bytes():  # a plan's may go
         problem = f"a {MANIFEST_FILE} that no run wrote, and that this one would overwrite"
     else:
@@ -80,7 +71,7 @@ def _check_free(folder: Path) -> None:
 
 
 def _lock(folder: Path) -> FileLock:
-    lock = FileLock(folder / ".lock", blocking=False)
+    lock = FileLock(folder / LOCK_FILE, blocking=False)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         lock.acquire()

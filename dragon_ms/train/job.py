@@ -3,13 +3,12 @@
 import logging
 from dataclasses import dataclass
 
-from dragon_ms.checkpoint import CheckpointStore
+from dragon_ms.checkpoint import CheckpointStore, together
 from dragon_ms.config import Config
 from dragon_ms.data import TrainingData, open_data
 from dragon_ms.model.capacity import check_training_fits
 from dragon_ms.parallel import World
 from dragon_ms.train.autotune import tune, with_batch_size
-from dragon_ms.train.folder import together
 from dragon_ms.train.gdpo.prompts import open_prompts
 from dragon_ms.train.manifest import Json
 from dragon_ms.train.rates import check_scales
@@ -34,11 +33,12 @@ def resolve(config: Config, source: Source | None, store: CheckpointStore, world
     if start.checkpoint:
         check_model(start.checkpoint, stored_settings(config))
     inherited, tunes = source.tokenizer(config) if source else None, config.training.startup_autotune.enabled
+    saved_identity = start.checkpoint.meta.get("data") if start.checkpoint else None
 
     def open_batches(config: Config, rows: int | None = None) -> TrainingData:
         if config.training.gdpo.enabled:
             return together(world, lambda: open_prompts(config, inherited))
-        return together(world, lambda: open_data(config, rows, inherited))
+        return together(world, lambda: open_data(config, rows, inherited, saved_identity=saved_identity))
 
     data = open_batches(config, 1 if tunes else None)
     if source and start.weights:

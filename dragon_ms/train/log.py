@@ -6,6 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TextIO
 
+from dragon_ms.checkpoint.run_folder import log_file
+
 _PACKAGE = logging.getLogger("dragon_ms")
 _DATED = logging.Formatter("%(asctime)s - %(levelname)s - %(message)s")
 
@@ -40,7 +42,7 @@ class RunLog(logging.Handler):
 
     def keep_in(self, folder: Path) -> None:
         """Starts the file, once the folder is known to be this run's. It begins with the lines so far."""
-        path = folder / "log" / f"rank_{self._rank}" / "info.log"
+        path = log_file(folder, self._rank)
         path.parent.mkdir(parents=True, exist_ok=True)
         self._file = path.open("a", encoding="utf-8", errors="backslashreplace", buffering=1)
         self._file.writelines(self._early_lines)

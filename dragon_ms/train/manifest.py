@@ -8,12 +8,13 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
-from dragon_ms.config import Config, ModelSettings
+from dragon_ms.checkpoint.durable import write_whole
+from dragon_ms.checkpoint.run_folder import MANIFEST_FILE
+from dragon_ms.config import Architecture, Config
 from dragon_ms.config.parallel import ParallelConfig
 from dragon_ms.model.low_bit import report as low_bit
 from dragon_ms.model.manifest import model_spec, state_layout
 
-MANIFEST_FILE = "config.json"
 Json = dict[str, Any]
 
 BACKEND_NAMES = {"CPU": "cpu", "GPU": "cuda", "Ascend": "ascend"}
@@ -92,17 +93,6 @@ def write_json(path: Path, record: Json) -> None:
     write_whole(path, json.dumps(record, indent=2) + "\n")
 
 
-def write_whole(path: Path, text: str) -> None:
-    """A reader, a kill or a full disk finds the old text or the new one."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.draft")
-    try:
-        draft.write_text(text, encoding="utf-8")
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
-
-
 def _execution_form(config: Config, mesh: ParallelConfig) -> str:
     if mesh.pipeline_stage > 1:
         return "pipeline"
@@ -122,11 +112,11 @@ def _optimizer_spec(config: Config) -> Json:
     }
 
 
-def _overrides(settings: ModelSettings) -> Json:
+def _overrides(settings: Architecture) -> Json:
     stated = settings.to_mapping(stated_only=True)
     stated["block_size"] = stated.get("seq_length")
     if "sequence_kernel" in stated:
-        stated["sequence_kernel"] = settings.sequence_kernel.as_written()
+        stated["sequence_kernel"] = model_spec(settings)["sequence_kernel"]
     return {key: stated.get(key) for key in _OVERRIDE_KEYS}
 
 
@@ -178,7 +168,7 @@ def _pipeline_spec(config: Config, mesh: ParallelConfig) -> Json:
     }
 
 
-def _kernel_spec(settings: ModelSettings, operators: Mapping[str, str] | None) -> Json:
+def _kernel_spec(settings: Architecture, operators: Mapping[str, str] | None) -> Json:
     fused = any(form != "plain" for form in operators.values()) if operators else settings.fused_kernels is not False
     return {
         "sequence_kernel": model_spec(settings)["sequence_kernel"],
@@ -191,7 +181,7 @@ def _kernel_spec(settings: ModelSettings, operators: Mapping[str, str] | None) -
 
 def _precision(config: Config) -> Json:
     asked = config.model_settings.compute_dtype
-    emulated = asked == "bfloat16" and config.context.device_target == "CPU"
+    emulated = asked != "float32" and config.context.device_target == "CPU"
     return {
         "requested": asked,
         "operands": asked,

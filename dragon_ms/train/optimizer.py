@@ -90,7 +90,7 @@ class Optimizer(nn.Cell):
         rates = rates if isinstance(rates, Rates) else Rates(rates, self._settings.weight_decay)
         before, self._rates = self._rates, rates
         if rates.factors != before.factors:
-            _set(self.multipliers, self._multipliers())
+            set_slice(self.multipliers, self._multipliers())
         (beta1, beta2), eps = self._settings.betas, self._settings.eps
         scale = 1 / total_weight if 0 < total_weight < math.inf else 1  # never 0, which marks an unfinished step
         biases = 1 - beta1**update, 1 - beta2**update
@@ -123,7 +123,7 @@ class Optimizer(nn.Cell):
             update = muon_update(muon, direction.reshape(matrix_shape(muon, spec))).reshape(spec.shape)
             weight, rate = self.weights[index], self._rates.lr * self._rates.factor(name)
             kept = 1 - rate * self._rates.weight_decay * spec.decays
-            _set(weight, Tensor(_operand(weight) * kept - update[self.whole.box(name) or ...] * rate))
+            set_slice(weight, _operand(weight) * kept - update[self.whole.box(name) or ...] * rate)
 
     def _multipliers(self) -> Tensor:
         """[weights, 8]: what each weight's scalars are multiplied by."""
@@ -138,5 +138,7 @@ def _operand(tensor: Tensor) -> Tensor | np.ndarray:
     return tensor.asnumpy() if ms.get_context("device_target") == "CPU" else tensor
 
 
-def _set(parameter: Parameter, values: Tensor) -> None:
+def set_slice(parameter: Parameter, values: Tensor | np.ndarray) -> None:
+    """Sets this rank's part of a Parameter. It stays marked as sliced, or a later compile would cut it again."""
+    values = values if isinstance(values, Tensor) else Tensor(np.ascontiguousarray(values, np.float32))
     parameter.set_data(values, slice_shape=parameter.sliced)

@@ -79,6 +79,17 @@ class SlicedGraph(StepGraph):
         return (loss, state), self.optimizer(grads, self.scalars)
 
 
+class Clear(nn.Cell):
+    """Sets a buffer to zero. The compiler would turn `zeros_like` into a constant as large as the buffer."""
+
+    def __init__(self) -> None:
+        super().__init__(auto_prefix=False)
+        self.multiply, self.zero = ops.MulNoNan(), Tensor([0], ms.float32)
+
+    def construct(self, buffer: Tensor) -> Tensor:
+        return ops.assign(buffer, self.multiply(buffer, self.zero))
+
+
 class PipelineGraph(nn.Cell):
     """One stage's part in a step: all micro-batches, the sum of the shared weights' gradients over the stages, and
     the update. The loss is the micro-batches' sum on the last stage, and meaningless on the others."""
@@ -96,7 +107,7 @@ class PipelineGraph(nn.Cell):
         # MindSpore adds up the micro-batches' gradients in buffers of this name, and wants them for all stages.
         self.all_weights = ParameterTuple(pipeline.trainable_params())
         self.accu_grads = self.all_weights.clone("accu_grads", init="zeros")
-        self.loss_and_grads = ms.value_and_grad(pipeline, None, optimizer.weights)
+        self.loss_and_grads, self.clear = ms.value_and_grad(pipeline, None, optimizer.weights), Clear()
         names = [weight.name for weight in self.all_weights]
         self.own = tuple(names.index(weight.name) for weight in optimizer.weights)
         self.sum_stages = SumOverRanks(stages_group, tuple(name in shared for name in optimizer.names))
@@ -109,7 +120,7 @@ class PipelineGraph(nn.Cell):
         # With a sharded optimizer the buffers are whole, and the gradients are their reduced slices.
         norm = self.optimizer(self.sum_stages(grads if self.sharded_optimizer else sums), self.scalars)
         for total in sums:
-            norm = ops.depend(norm, ops.assign(ops.depend(total, norm), ops.zeros_like(total)))
+            norm = ops.depend(norm, self.clear(ops.depend(total, norm)))
         return loss, norm
 
 
@@ -132,7 +143,7 @@ class PipelineScore(nn.Cell):
         super().__init__(auto_prefix=False)
         self.pipeline, self.backward, self.own = pipeline, backward, training.own
         if backward:
-            self.accu_grads = training.accu_grads
+            self.accu_grads, self.clear = training.accu_grads, Clear()
             self.loss_and_grads = ms.value_and_grad(pipeline, None, training.optimizer.weights)
 
     def construct(self, *inputs: Tensor) -> Tensor:
@@ -142,5 +153,5 @@ class PipelineScore(nn.Cell):
         grads = ops.depend(grads, self.accu_grads)
         for i in self.own:
             total = ops.depend(self.accu_grads[i], grads)
-            loss = ops.depend(loss, ops.assign(total, ops.zeros_like(total)))
+            loss = ops.depend(loss, self.clear(total))
         return loss

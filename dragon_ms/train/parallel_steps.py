@@ -17,7 +17,7 @@ from dragon_ms.parallel.model import CarryingLoss, MicroBatchLoss, partitioned_m
 from dragon_ms.parallel.partitioner import Partitioner
 from dragon_ms.parallel.placement import Placement
 from dragon_ms.parallel.strategy_folder import describe_strategies
-from dragon_ms.train.optimizer import Optimizer
+from dragon_ms.train.optimizer import Optimizer, set_slice
 from dragon_ms.train.parallel_graphs import (
     PipelineGraph,
     PipelineScore,
@@ -28,7 +28,7 @@ from dragon_ms.train.parallel_graphs import (
     SlicedScore,
 )
 from dragon_ms.train.sliced_weights import SlicedWeights
-from dragon_ms.train.step import PieceResult, TrainStep, set_slice
+from dragon_ms.train.step import PieceResult, TrainStep
 
 
 class ReplicaStep(TrainStep):

@@ -6,7 +6,7 @@ from typing import Any
 
 from dragon_ms.checkpoint import Checkpoint
 from dragon_ms.checkpoint.stored_model import model_of
-from dragon_ms.config import Config, ModelSettings
+from dragon_ms.config import Architecture, Config
 from dragon_ms.config.section import flatten
 from dragon_ms.config.transfer import InitTransfer
 from dragon_ms.data import TrainingData
@@ -35,14 +35,13 @@ def run_identity(config: Config, data: TrainingData, total_steps: int, transfer:
     }
 
 
-def stored_settings(config: Config) -> ModelSettings:
+def stored_settings(config: Config) -> Architecture:
     """An overridden executor is for training only. An overridden memory has its own weights, so it stays."""
-    override = config.sequence_kernel_override
-    swaps_memory = override and override.memory_system != config.model_settings.sequence_kernel.memory_system
+    swaps_memory = "sequence_kernel.memory_system" in config.training_model_settings.differences(config.model_settings)
     return config.training_model_settings if swaps_memory else config.model_settings
 
 
-def check_model(checkpoint: Checkpoint, settings: ModelSettings) -> None:
+def check_model(checkpoint: Checkpoint, settings: Architecture) -> None:
     """`settings` need not have been completed from the tokenizer yet."""
     saved = model_of(checkpoint)
     settings = settings.replace(vocab_size=settings.vocab_size or saved.settings.vocab_size)

@@ -1,15 +1,19 @@
 """The stored model that a job names, and what the job inherits from it: settings and tokenizer."""
 
+import logging
 from dataclasses import dataclass
 from typing import Any
 
 from dragon_ms.checkpoint import StoredModel, open_model
 from dragon_ms.checkpoint.store import CHECKPOINT_FOLDER
+from dragon_ms.checkpoint.stored_model import tokenizer_of
 from dragon_ms.config import Config, parse_model_settings
 from dragon_ms.data import Tokenizer
 from dragon_ms.errors import ConfigError
-from dragon_ms.inference.loading import tokenizer_of
 from dragon_ms.train.transfer import check_backbone, same_vocabulary
+
+logger = logging.getLogger(__name__)
+_FITTED_KINDS = {"char": "char", "sentencepiece": "sentencepiece", "bpe": "hugging_face"}
 
 
 @dataclass(frozen=True)
@@ -44,7 +48,15 @@ class Source:
         if asked is None:
             return stored
         would_be_fitted = asked.can_be_fitted and not (asked.vocab_path and asked.vocab_path.exists())
-        return stored if would_be_fitted and stored.kind not in ("byte", "pretokenized") else None
+        if not would_be_fitted or stored.kind in ("byte", "pretokenized"):
+            return None
+        if _FITTED_KINDS[asked.type] != stored.kind or asked.vocab_size not in (None, stored.vocab_size):
+            logger.warning(
+                "The tokenizer section has no effect: the job keeps its parent's vocabulary (%s). "
+                "To fit a new one, set training.init_transfer.fresh_vocabulary",
+                stored,
+            )
+        return stored
 
     def check_tokenizer(self, tokenizer: Tokenizer) -> None:
         if self.vocabulary and not same_vocabulary(stored := tokenizer_of(self.vocabulary), tokenizer):

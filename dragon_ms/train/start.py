@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from dragon_ms.checkpoint import Checkpoint, CheckpointStore, StoredModel
+from dragon_ms.checkpoint.run_folder import MANIFEST_FILE
 from dragon_ms.config import Config
 from dragon_ms.config.explain import validate
 from dragon_ms.config.transfer import InitTransfer
 from dragon_ms.errors import CheckpointError, ConfigError
-from dragon_ms.train.manifest import MANIFEST_FILE
+from dragon_ms.train.autotune import search_terms
+from dragon_ms.train.manifest import build_manifest
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +38,11 @@ class Start:
         """The search of an earlier launch of this run, whether or not that reached a checkpoint."""
         if self.checkpoint:
             return self.checkpoint.meta.get("startup_autotune")
-        return _of_earlier_launch(config, "startup_autotune") if config.launch_mode.startswith("resume") else None
+        report = _of_earlier_launch(config, "startup_autotune") if config.launch_mode.startswith("resume") else None
+        # The user may have changed these because the chosen batch did not run.
+        now = build_manifest(config)
+        same_model = all(_of_earlier_launch(config, key) == now[key] for key in ("model_spec", "block_size"))
+        return report if report and same_model and report.items() >= search_terms(config).items() else None
 
 
 def find_start(config: Config, store: CheckpointStore, source: StoredModel | None) -> Start:
@@ -59,6 +65,10 @@ def find_start(config: Config, store: CheckpointStore, source: StoredModel | Non
         return Start(source.source)
     if config.launch_mode == "resume_exact_run":
         raise CheckpointError(f"launch_mode is resume_exact_run, but {config.output_dir} holds no checkpoint.")
+    if config.run_mode == "finetune" and source is None:
+        raise ConfigError(
+            f"run_mode is finetune, but {config.output_dir} holds no checkpoint to resume; set load_checkpoint."
+        )
     logger.info("There is no checkpoint in %s to resume, so the run starts at step 1", config.output_dir)
     return Start(weights=source)
 

@@ -2,15 +2,15 @@
 
 import logging
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 from mindspore import Parameter, Tensor, nn
 
-from dragon_ms.checkpoint import Box, Shard
-from dragon_ms.config import Config, ModelSettings
+from dragon_ms.checkpoint import Shard
+from dragon_ms.config import Architecture, Config
 from dragon_ms.inference.scoring import LOSS_COLUMNS, Batch, FlatState, Scorer, spans
 from dragon_ms.model.loss import LanguageLoss
 from dragon_ms.model.state import named_state_specs
@@ -22,14 +22,14 @@ from dragon_ms.parallel.placement import Placement
 from dragon_ms.train.carried_state import CarriedState
 from dragon_ms.train.compile_cache import compile_cache
 from dragon_ms.train.loss_scale import LossScaler
-from dragon_ms.train.optimizer import NO_UPDATE, Optimizer
+from dragon_ms.train.optimizer import NO_UPDATE, Optimizer, set_slice
 from dragon_ms.train.rates import Rates
 from dragon_ms.train.sink import DeviceQueue
 from dragon_ms.train.step_graph import StepGraph
+from dragon_ms.train.transfer import Reader
 
 logger = logging.getLogger(__name__)
 
-Reader = Callable[[str, Box], np.ndarray]
 """Gives a part of the whole tensor of that name."""
 
 
@@ -55,7 +55,7 @@ class TrainStep:
     This class trains in one process. `make_step` picks the one that a job's layout needs.
     """
 
-    def __init__(self, config: Config, settings: ModelSettings, world: World) -> None:
+    def __init__(self, config: Config, settings: Architecture, world: World) -> None:
         self._config, self._settings, self._world = config, settings, world
         self.layout = Layout.from_config(config.with_model(settings), world.size)
         self._place = self.layout.place(world.rank)
@@ -240,14 +240,9 @@ def step_class(world: World) -> type[TrainStep]:
     return PartitionedStep if world.partitioned else ReplicaStep
 
 
-def make_step(config: Config, settings: ModelSettings, world: World) -> TrainStep:
+def make_step(config: Config, settings: Architecture, world: World) -> TrainStep:
     step = step_class(world)(config, settings, world)
     if config.runner_config.sink_mode and config.run_mode != "eval":
         step.sink()
     step.allocate()
     return step
-
-
-def set_slice(parameter: Parameter, values: np.ndarray) -> None:
-    """Sets this rank's part of a Parameter. It stays marked as sliced, or a later compile would cut it again."""
-    parameter.set_data(Tensor(np.ascontiguousarray(values, np.float32)), slice_shape=parameter.sliced)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from dragon_ms.checkpoint import CheckpointStore
 from dragon_ms.checkpoint.lineage import run_lineage
+from dragon_ms.checkpoint.run_folder import FIRST_VALIDATION_FILE
 from dragon_ms.config import Config
 from dragon_ms.ops.backends import refereed_by
 from dragon_ms.parallel import World
@@ -35,7 +36,6 @@ if TYPE_CHECKING:
     from dragon_ms.train.step import TrainStep
 
 logger = logging.getLogger(__name__)
-FIRST_VALIDATION_FILE = "pre_step_validation.json"
 
 
 def train(config: Config, source: Source | None, world: World, log: RunLog) -> RunResult:

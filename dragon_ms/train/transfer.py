@@ -1,5 +1,6 @@
 """`training.init_transfer`: the first weights of a run, mixed from a stored model and a reference."""
 
+import logging
 import math
 from collections.abc import Callable
 from functools import lru_cache
@@ -7,19 +8,21 @@ from functools import lru_cache
 import numpy as np
 
 from dragon_ms.checkpoint import Box, StoredModel, open_model
-from dragon_ms.config import Config, ModelSettings
+from dragon_ms.checkpoint.stored_model import tokenizer_of
+from dragon_ms.config import Architecture, Config
 from dragon_ms.data import Tokenizer
 from dragon_ms.errors import ConfigError
-from dragon_ms.inference.loading import tokenizer_of
 from dragon_ms.model.init import initial_weight
 from dragon_ms.model.weights import weight_specs
 from dragon_ms.train.modules import ENDS, module_of
+
+logger = logging.getLogger(__name__)
 
 Reader = Callable[[str, Box], np.ndarray]
 _LEAST_RMS = 1e-8
 
 
-def check_backbone(stored: StoredModel, settings: ModelSettings) -> None:
+def check_backbone(stored: StoredModel, settings: Architecture) -> None:
     """Refuses a model that differs from these settings in more than the size of its vocabulary."""
     stored.check_fits(settings.replace(vocab_size=stored.settings.vocab_size))
 
@@ -51,6 +54,9 @@ class Transfer:
                 f"training.init_transfer.fresh_top_heads is {self._rules.fresh_top_heads}, but the model's weights "
                 f"have {heads} heads. The layers share their weights, so fresh_top_layers counts heads too."
             )
+        touches_decoder = self._rules.preserve_fresh_decoder or self._rules.decoder_blend_alpha is not None
+        if touches_decoder and "shared_lowrank_decoder" not in map(module_of, self._specs):
+            logger.warning("This model has no decoder, so training.init_transfer's keys for one have no effect")
 
     def weight(self, name: str) -> np.ndarray:
         if not self._specs[name].trainable:

@@ -11,7 +11,6 @@ import pytest
 
 import dragon_ms
 from dragon_ms.train.metrics import read_metrics
-from dragon_ms.train.planning.rehearsal import TOLERANCE
 from tests.data.corpora import write_corpus
 
 CONFIG = Path(__file__).parents[2] / "configs" / "mindformers" / "bdh.yaml"
@@ -30,6 +29,8 @@ def tiny_job(folder):
         f"train_dataset.data_loader={{sizes: [{2 * STEPS}, 0, 0], config: {data}}}",
         "runner_config.batch_size=2",
         "lr_schedule.learning_rate=0.02",
+        # MindFormers rounds the betas to float32, and a tiny eps would turn rounding errors into whole steps.
+        "optimizer={betas: [0.5, 0.75], eps: 1e-3}",
     ]
 
 
@@ -51,12 +52,27 @@ def test_its_losses_are_ours(tmp_path):
     ours = [record["loss"] for record in read_metrics(tmp_path / "ours") if record["split"] == "train"]
     assert len(ours) >= STEPS
     assert ours[0] - ours[STEPS - 1] > 0.1
-    np.testing.assert_allclose(theirs[:STEPS], ours[:STEPS], rtol=TOLERANCE)
+    np.testing.assert_allclose(theirs[:STEPS], ours[:STEPS], rtol=0, atol=2e-5)
+
+
+@pytest.mark.slow
+def test_it_learns_with_dropout(tmp_path):
+    plain, dropping = (
+        logged_losses(in_mindformers(tmp_path / f"{rate}", f"model.model_config.dropout={rate}")) for rate in (0, 0.3)
+    )
+    assert dropping[0] != plain[0]
+    assert dropping[0] - dropping[STEPS - 1] > 0.1
 
 
 @pytest.mark.parametrize(
     ("override", "message"),
-    [("model.model_config.n_embed=8", "did you mean n_embd"), ("training.tbptt_chunk_size=8", "would ignore training")],
+    [
+        ("model.model_config.n_embed=8", "did you mean n_embd"),
+        ("training.tbptt_chunk_size=8", "would ignore training"),
+        ("optimizer.weight_decay_final=0", "would ignore optimizer.weight_decay_final"),
+        ("optimizer.type=BitNetAdamW", "has no BitNetAdamW"),
+        ("lr_schedule={type: cosine}", "has no schedule cosine"),
+    ],
 )
 def test_a_key_that_mindformers_would_pass_over_is_refused(tmp_path, override, message):
     outcome = in_mindformers(tmp_path / "run", override)

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from dragon_ms.errors import DragonError
 from dragon_ms.model.low_bit.formats import quantised_weights
 from dragon_ms.model.low_bit.packed_model import PackedBDH
 from dragon_ms.model.low_bit.packed_weight import PackedWeight
@@ -31,7 +32,10 @@ def packed_model(settings, weights):
 
 
 def assert_steps_match(model, ids, expected):
-    stepper = model.stepper(model(ids[:, :3])[1])
+    position, layers = model(ids[:, :3])[1]
+    with pytest.raises(DragonError, match="layers, but the model has"):
+        model.stepper((position, layers * 2))
+    stepper = model.stepper((position, layers))
     assert_close(np.stack([stepper.step(column) for column in ids[:, 3:].T], 1), expected[:, 3:])
     return stepper
 

@@ -117,6 +117,8 @@ def test_a_state_that_does_not_fit_is_refused():
         "Layer 1 of the state has 2 tensors, but the model keeps: rho": State(position, (layers[0], layers[1] * 2)),
         r"rho in layer 0 has shape \[2, 2, 48, 8\], but this model needs \[2, 2, 24, 8\]": other.initial_state(2),
         "rho in layer 0 is Float16, not float32": State(position, ((layers[0][0].half(),), layers[1])),
+        "position is Int64, not int32": State(position.long(), layers),
+        "must be one that the model returned, or None, not a ndarray": np.array([8, 8]),
     }
     for message, state in wrong.items():
         with pytest.raises(DragonError, match=message):
@@ -132,6 +134,8 @@ def test_a_state_that_does_not_fit_is_refused():
         ([[1, 5]], None, "Token id 5 is outside the model's vocabulary of 5"),
         ([[-1]], None, "Token id -1 is outside"),
         ([[1, 2]], [3], "lengths must hold 1 numbers from 0 to 2"),
+        ([[1, 2]], [1.5], "lengths must hold 1 numbers from 0 to 2"),
+        ([[1, 2], [3]], None, "input_ids has rows of different lengths"),
     ],
 )
 def test_bad_tokens_are_refused(ids, lengths, message):

@@ -52,6 +52,9 @@ LAYOUT_WORDS = {
     "vocabulary": {MESH + "vocab_emb_dp": False},
     "context": {MESH + "context_parallel": 2},
     "optimizer": {"parallel.enable_parallel_optimizer": True},
+    "buffers": {"parallel.parallel_optimizer_config.gradient_accumulation_shard": True},
+    "data4": {MESH + "data_parallel": 4},
+    "pairs": {"parallel.parallel_optimizer_config.optimizer_weight_shard_size": 2},
     "pipeline": {MESH + "pipeline_stage": 2},
     "pipeline4": {MESH + "pipeline_stage": 4},
     "interleave": {MODEL + "pp_interleave_num": 2, SCHEDULE + "pipeline_interleave": True},
@@ -66,6 +69,7 @@ JOB_WORDS = {
     "carried": {
         "training": {"tbptt_chunk_size": 8, "tbptt_persist_across_steps": True, "min_logical_block_size": 64},
     },
+    "bitnet": {"optimizer.type": "BitNetAdamW"},
     "muon": {
         "optimizer": {"type": "Muon", "grad_clip_value": 0.01, "weight_decay_final": 0},
         "runner_wrapper.use_clip_grad": False,

@@ -28,6 +28,8 @@ from tests.parallel.jobs import job, rare, slow, train, without_layout
         slow("pipeline+interleave+seqpipe+deep"),
         slow("neurons+carried"),
         slow("data+optimizer+muon"),
+        slow("data4+optimizer+pairs+bitnet"),
+        slow("data+pipeline+optimizer+buffers"),
         rare("pipeline+offset+seqsmartvpp+deep"),
     ],
 )
@@ -43,9 +45,10 @@ def resumed(words, source, folder, **keys):
     return job(words, output_dir=str(folder), **start, **keys)
 
 
-def test_a_resume_on_the_same_layout_is_bit_exact(trained, tmp_path):
-    first = trained("data+optimizer")
-    comparison = compare(train(resumed("data+optimizer", first, tmp_path / "run")), first)
+@pytest.mark.parametrize("words", ["data+optimizer", slow("data+optimizer+muon")])
+def test_a_resume_on_the_same_layout_is_bit_exact(words, trained, tmp_path):
+    first = trained(words)
+    comparison = compare(train(resumed(words, first, tmp_path / "run")), first)
     assert [figure.name for figure in comparison.figures][:2] == ["step 3 loss", "step 3 gradient norm"]
     assert {figure.difference for figure in comparison.figures} | set(comparison.tensors.values()) == {0}
 
@@ -53,6 +56,18 @@ def test_a_resume_on_the_same_layout_is_bit_exact(trained, tmp_path):
 def test_a_job_resumes_under_another_layout(trained, tmp_path):
     folder = train(resumed("", trained("pipeline"), tmp_path / "run", auto_trans_ckpt=True))
     assert compare(folder, trained("")).agrees
+
+
+@pytest.mark.slow
+def test_a_transfer_under_a_layout_gives_one_processs_results(trained, tmp_path):
+    transfer = {
+        "match_fresh_rms": True,
+        "fresh_top_heads": 1,
+        "backbone_grad_scale": 0.5,
+        "backbone_grad_scale_steps": 3,
+    }
+    config = job("neurons", load_checkpoint=str(trained("")), **{"training.init_transfer": transfer})
+    assert rehearse(config, tmp_path).agrees
 
 
 def test_another_number_of_ranks_needs_auto_trans_ckpt(trained, tmp_path):

@@ -64,6 +64,31 @@ def test_a_failed_probe_is_a_miss_and_a_resume_keeps_the_choice(train, dragon, j
     assert dragon("train", "--config", "run/config.yaml", "--output_dir", "again", "--max_steps", 1).status == 0
 
 
+def test_a_launch_that_saved_nothing_is_tuned_again_for_another_target(train, job, monkeypatch):
+    def probe(config, size):
+        return Probe(
+            size, "fit" if 40 * size <= config.training.startup_autotune.target_device_memory_mb else "over_target"
+        )
+
+    monkeypatch.setattr(autotune, "run_probe", probe)
+    train("run", "--max_steps", 1, *flags_of(training=tuned(100)))
+    (job / "run/checkpoint").rename(job / "lost")
+
+    assert "Autotune: batch_size 1," in train("run", "--resume_training", *flags_of(training=tuned(50))).out
+
+
+def test_the_fullest_replica_decides(monkeypatch):
+    class WithAFullerPeer(autotune.World):
+        def gather(self, value):
+            is_over = isinstance(value, Probe) and value.batch_size > 3
+            return [value, value._replace(status="over_target") if is_over else value]
+
+    monkeypatch.setattr(autotune, "run_probe", lambda config, size: Probe(size, "fit", 50, 50))
+    config = tiny_config({"training": tuned(100, max_batch_size=8)})
+
+    assert autotune.tune(config, WithAFullerPeer())["resolved_batch_size"] == 3
+
+
 def test_a_probe_is_stopped_at_the_target_and_no_fit_is_an_error(train, job):
     err = train("run", *flags_of(training=tuned(30)), status=2).err
     assert "No batch_size from 1 to 2" in err and "30 MiB: batch_size 1: over_target" in err

@@ -1,6 +1,9 @@
 """config.json keeps burn_dragon's schema."""
 
-from dragon_ms.config import parse_config
+import pytest
+import yaml
+
+from dragon_ms.config import dump_config, parse_config
 from dragon_ms.train.manifest import build_manifest
 
 DENSE = {"memory_system": "linear_attention", "executor": "dense_score_short_context"}
@@ -110,6 +113,13 @@ def test_short_calls_on_a_gpu_are_promoted_to_one_chunk():
     assert "training_sequence_kernel_override" not in long
 
 
-def test_precision_tells_what_really_ran():
-    precision = build_manifest(config_of({"compute_dtype": "bfloat16"}))["precision"]
-    assert (precision["requested"], precision["products"]) == ("bfloat16", "float32")
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_precision_tells_what_really_ran(dtype):
+    precision = build_manifest(config_of({"compute_dtype": dtype}))["precision"]
+    assert (precision["requested"], precision["products"]) == (dtype, "float32")
+
+
+def test_a_runs_settings_limit_the_device_only_if_the_job_did():
+    for context in ({}, {"max_device_memory": "58GB"}):
+        again = parse_config(yaml.safe_load(dump_config(parse_config({"context": context}))))
+        assert ("max_device_memory" in again.context.model_fields_set) == bool(context)

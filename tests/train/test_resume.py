@@ -13,7 +13,7 @@ import pytest
 from dragon_ms.checkpoint import open_checkpoint
 from dragon_ms.train.metrics import read_metrics
 from tests.data.corpora import megatron, write_corpus
-from tests.train.conftest import interrupt_after
+from tests.train.conftest import RUN, interrupt_after, records
 
 EVERY_STEP = ("--callbacks.0.save_checkpoint_steps", 1, "--callbacks.0.keep_checkpoint_max", 2)
 STREAMS = ("--training", "{tbptt_chunk_size: 8, tbptt_persist_across_steps: true, min_logical_block_size: 64}")
@@ -166,3 +166,15 @@ def test_a_run_from_weights_that_died_before_its_first_checkpoint_starts_from_th
 
     train("broken", "--load_checkpoint", "parent", "--resume_training")
     assert_same_run("broken", "unbroken")
+
+
+def test_bitnets_adamw_resumes_in_both_stages_of_its_schedule(assert_resumes, job):
+    optimizer = {"type": "BitNetAdamW", "learning_rate": 0.01, "weight_decay": 0.1}
+    (job / "job.yaml").write_text(
+        json.dumps({key: RUN[key] for key in RUN if key != "lr_schedule"} | {"optimizer": optimizer})
+    )
+
+    assert_resumes([3, 7])
+
+    steps = records(job / "unbroken")
+    assert steps[10]["loss"] < steps[1]["loss"] and steps[9]["lr"] < steps[4]["lr"]

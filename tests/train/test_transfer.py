@@ -133,3 +133,24 @@ def test_the_four_launch_modes(train, job, monkeypatch, assert_same_run):
     assert_same_run("broken", "unbroken")
     assert [*map(mode_of, ("parent", "unbroken", "broken"))] == ["fresh", "init_from_checkpoint", "resume_exact_run"]
     assert "--training.launch_mode resume_latest" in train("parent", "--training.launch_mode", "fresh", status=2).err
+
+
+def test_settings_are_checked_against_what_the_parent_gives(train, job):
+    train("parent")
+    (job / "job.yaml").write_text(json.dumps({**RUN, "model": {}}))
+
+    err = train("child", "--load_checkpoint", "parent", "--training.tbptt_chunk_size", 512, status=2).err
+
+    assert "training.tbptt_chunk_size is 512, longer than a sample (seq_length is 16)" in err
+
+
+def test_a_fine_tune_never_starts_from_fresh_weights(train):
+    assert "set load_checkpoint" in train("run", "--run_mode", "finetune", "--resume_training", status=2).err
+
+
+def test_a_tokenizer_that_gives_way_to_the_parents_is_named(train):
+    train("parent", "--tokenizer.type", "char")
+    child = "--load_checkpoint", "parent", *ONE_IDLE_STEP
+
+    assert "keeps its parent's vocabulary" in train("bpe", *child, "--tokenizer", "{type: bpe, vocab_size: 300}").err
+    assert "keeps its parent's vocabulary" not in train("char", *child, "--tokenizer.type", "char").err

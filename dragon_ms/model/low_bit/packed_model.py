@@ -63,7 +63,7 @@ class PackedBDH(BDH):
             arrays[name] = PackedWeight.of_codes(codes, bits, arrays[scale_name(name)].item()).master()
         return {name: arrays[name].reshape(spec.export_shape).copy() for name, spec in specs.items()}
 
-    def stepper(self, state: State) -> Stepper:
+    def new_stepper(self, state: State) -> Stepper:
         if steps_natively(self.settings, self.backends()):
             return PackedStepper(self.settings, self._arrays(), state)
         return GraphStepper(self, state)

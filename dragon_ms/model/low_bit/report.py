@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from dragon_ms.config import Config, ModelSettings
+from dragon_ms.config import Architecture, Config, ModelSettings
 from dragon_ms.config.low_bit import Rho, kernels_allowed
 from dragon_ms.model.low_bit.formats import runtime_of
 from dragon_ms.native import instruction_sets
@@ -21,9 +21,9 @@ _ELEMENT_BYTES = {
 _SAVED_NAMES = {"decoder_x": "x_projection_input", "decoder_y": "y_projection_input", "encoder": "residual_tail_input"}
 
 
-def model_entries(settings: ModelSettings) -> Json:
+def model_entries(settings: Architecture) -> Json:
     """What `model_spec` gains; nothing without `quant`."""
-    if "quant" not in settings.variants:
+    if not (isinstance(settings, ModelSettings) and settings.quant.enable):
         return {}
     quant = settings.quant
     low_bit = {
@@ -48,7 +48,7 @@ def model_entries(settings: ModelSettings) -> Json:
 def kernel_entries(config: Config, operators: Mapping[str, str] | None) -> Json:
     """What `kernel_spec` gains; nothing without `quant`. `operators` are the forms that run, where a model is built."""
     settings = config.training_model_settings
-    if "quant" not in settings.variants:
+    if not (isinstance(settings, ModelSettings) and settings.quant.enable):
         return {}
     quant, rows, tokens = settings.quant, config.runner_config.batch_size, config.kernel_block_size
     supported = config.context.device_target == "CPU" and bool(instruction_sets())
@@ -107,9 +107,11 @@ def memory_estimate(settings: ModelSettings, rows: int, tokens: int) -> dict[str
     return buckets if quant.enable else dict.fromkeys(buckets, 0)
 
 
-def state_precision(settings: ModelSettings) -> str:
+def state_precision(settings: Architecture) -> str:
     """How rho is stored between calls."""
-    return _rho_format(settings.rho).replace("bf16", "bfloat16") if "rho" in settings.variants else "float32"
+    if isinstance(settings, ModelSettings) and settings.rho.is_lossy:
+        return _rho_format(settings.rho).replace("bf16", "bfloat16")
+    return "float32"
 
 
 def _rho_format(rho: Rho) -> str:

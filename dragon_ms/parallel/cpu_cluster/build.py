@@ -13,6 +13,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from dragon_ms.data.cache import default_cache_dir
 from dragon_ms.errors import DragonError
 
 MINDSPORE_VERSION = "2.9.0"
@@ -73,7 +74,7 @@ def _library(name: str, files: list[str], flags: list[str]) -> Path:
     recipe = hashlib.sha256(repr((MINDSPORE_VERSION, os.uname().machine, _FLAGS, flags)).encode())
     for file in [*files, "transport.h"]:
         recipe.update((SOURCES / file).read_bytes())
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "dragon_ms" / "cpu_cluster"
+    cache = default_cache_dir() / "cpu_cluster"
     library = cache / f"{name}-{recipe.hexdigest()[:16]}.so"
     if library.exists():
         return library
@@ -83,7 +84,7 @@ def _library(name: str, files: list[str], flags: list[str]) -> Path:
             if not library.exists():
                 _compile([str(SOURCES / file) for file in files], flags, library)
     except OSError as error:
-        raise DragonError(f"Cannot write to {cache}: {error.strerror}. Point XDG_CACHE_HOME elsewhere.") from error
+        raise DragonError(f"Cannot write to {cache}: {error.strerror}. Point DRAGON_CACHE_DIR elsewhere.") from error
     return library
 
 

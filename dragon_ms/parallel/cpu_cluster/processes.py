@@ -81,6 +81,8 @@ def _result(task: Task, reader: Connection, process: Any) -> Any:
     except EOFError:
         process.join()
         ending = f"signal {-process.exitcode}" if process.exitcode < 0 else f"status {process.exitcode}"
+        if process.exitcode == -signal.SIGKILL:
+            ending += ", which is how the system ends a process when memory runs out"
         tail = "\n".join(task.log.read_text(errors="replace").splitlines()[-_LOG_LINES_SHOWN:])
         raise ClusterError(f"The process for {task.name} ended with {ending}. Its last lines:\n{tail}") from None
     if isinstance(result, DragonError) and not isinstance(result, ClusterError):

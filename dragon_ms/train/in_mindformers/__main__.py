@@ -4,11 +4,13 @@ import argparse
 import os
 import sys
 import tempfile
+from collections.abc import Mapping
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
-from dragon_ms.config import load_config
+from dragon_ms.config import Config, load_config
 from dragon_ms.config.layers import apply_overrides, read_with_bases
 from dragon_ms.config.section import flatten
 from dragon_ms.config.yaml_file import to_yaml
@@ -20,12 +22,31 @@ _OUR_TRAINERS_KEYS = (
 )
 
 
+def _refuse_our_own(config: Config, written: Mapping[str, Any]) -> None:
+    defaults, mend = dict(flatten(Config().to_mapping())), "Train with run_dragon.py instead."
+    changed = (key for key, value in flatten(written) if value not in (None, defaults.get(key, False)))
+    if ours := [key for key in changed if key.startswith(_OUR_TRAINERS_KEYS)]:
+        raise ConfigError(f"MindFormers' Trainer would ignore {', '.join(ours)}. {mend}")
+    if config.optimizer.type != "AdamW":
+        raise ConfigError(f"MindFormers' Trainer has no {config.optimizer.type} for BDH. {mend}")
+    if "lr_schedule" in written and config.lr_schedule.type.islower():
+        raise ConfigError(f"MindFormers' Trainer has no schedule {config.lr_schedule.type}. {mend}")
+
+
+def _respelt(value: Any) -> Any:
+    """Floats lose their spelling, because MindFormers' reader takes `1e-3` for a text."""
+    if isinstance(value, dict):
+        return {key: _respelt(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return list(map(_respelt, value))
+    return float(value) if isinstance(value, float) else value
+
+
 def train(path: Path, overrides: list[str]) -> None:
     """The file is read by our loader, which refuses the misspelt keys that MindFormers' would pass over."""
     checked, document = load_config(path, overrides), read_with_bases(path)
     apply_overrides(document, overrides)
-    if ours := [key for key, value in flatten(document.values) if value and key.startswith(_OUR_TRAINERS_KEYS)]:
-        raise ConfigError(f"MindFormers' Trainer would ignore {', '.join(ours)}. Train with run_dragon.py instead.")
+    _refuse_our_own(checked, document.values)
     if find_spec("mindformers") is None:
         raise ConfigError("MindFormers is not installed. Run: pip install mindformers==1.9.0")
     task = {"type": "CausalLanguageModelDataset", "dataset_config": document.values.get("train_dataset")}
@@ -39,7 +60,7 @@ def train(path: Path, overrides: list[str]) -> None:
 
     import_module("dragon_ms.train.in_mindformers.model")
     with tempfile.NamedTemporaryFile("w", suffix=".yaml", encoding="utf-8") as file:
-        file.write(to_yaml(document.values))
+        file.write(to_yaml(_respelt(document.values)))
         file.flush()
         config = MindFormerConfig(file.name)
     if checked.context.device_target == "CPU":

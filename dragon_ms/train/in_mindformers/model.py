@@ -9,7 +9,8 @@ from mindformers.parallel_core.utils.model_mixin import TrainModelMixin
 from mindformers.tools.register import MindFormerModuleType, MindFormerRegister
 from mindspore import Parameter, Tensor, ops
 
-from dragon_ms.config import parse_model_settings
+from dragon_ms.config import ModelSettings, parse_model_settings
+from dragon_ms.config.explain import validate
 from dragon_ms.errors import ConfigError
 from dragon_ms.model import build_model
 from dragon_ms.model.loss import LanguageLoss
@@ -50,7 +51,7 @@ class BDHForCausalLM(TrainModelMixin, PreTrainedModel):
         PreTrainedModel.__init__(self, config, auto_prefix=False)
         if ms.get_auto_parallel_context("parallel_mode") not in ("stand_alone", "data_parallel"):
             raise ConfigError("MindFormers' Trainer runs BDH as whole replicas. To split it, train with run_dragon.py.")
-        settings = parse_model_settings(config.bdh)
+        settings = validate(ModelSettings, config.bdh)
         self.loss, self.drops = LanguageLoss(build_model(settings, ms.get_seed() or 0)), settings.dropout > 0
         # The trainer reads a Transformer's description. Only its logged FLOPs depend on these sizes.
         self.transformer_config = TransformerConfig(

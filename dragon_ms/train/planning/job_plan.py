@@ -11,6 +11,7 @@ from tempfile import TemporaryDirectory
 
 from dragon_ms.checkpoint.store import CHECKPOINT_FOLDER
 from dragon_ms.config import Config
+from dragon_ms.model.capacity import machine_bytes
 from dragon_ms.parallel import World
 from dragon_ms.parallel.cpu_cluster.processes import Task, run_together
 from dragon_ms.parallel.job import is_partitioned
@@ -21,7 +22,8 @@ from dragon_ms.train.manifest import build_manifest, write_manifest
 from dragon_ms.train.planning.settings import without_data
 from dragon_ms.train.planning.stage import StagePlan, compile_stage, dry_environment
 
-_MOST_COMPILERS = 8  # each takes about 1 GiB
+_MOST_COMPILERS = 8
+_COMPILER_BYTES, _LAYER_BYTES = 1 << 30, 100 << 20  # a compiler's memory, and what each layer adds
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,8 @@ def _compile(config: Config, layout: Layout, partitioned: bool) -> list[StagePla
         dumps = config.output_dir / f"graphs_{rank}_{partitioned}"
         action = partial(compile_stage, config, rank, partitioned, dumps)
         tasks.append(Task(f"rank {rank}", action, dumps / "log", dry_environment(rank, layout.size, dumps)))
-    together = min(len(os.sched_getaffinity(0)), _MOST_COMPILERS)
+    room = machine_bytes() // (_COMPILER_BYTES + _LAYER_BYTES * config.model_settings.n_layer)
+    together = max(min(len(os.sched_getaffinity(0)), _MOST_COMPILERS, room), 1)
     rounds = (tasks[start : start + together] for start in range(0, len(tasks), together))
     return [stage for some in rounds for stage in run_together(some)]
 

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import json
 import math
 from dataclasses import dataclass
-from functools import partial, singledispatch
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +12,13 @@ import numpy as np
 
 from dragon_ms.checkpoint import open_checkpoint
 from dragon_ms.config import Config, parse_config
-from dragon_ms.config.transformer import TransformerSettings
 from dragon_ms.errors import ConfigError
 from dragon_ms.model.capacity import machine_bytes
+from dragon_ms.model.miniature import miniature
 from dragon_ms.parallel.cpu_cluster.processes import Task, rank_tasks, run_together
 from dragon_ms.parallel.job import is_partitioned
 from dragon_ms.parallel.layout import Layout
+from dragon_ms.train.metrics import read_metrics
 from dragon_ms.train.planning.settings import fused_kernels, without_data
 from dragon_ms.train.run import run
 
@@ -30,7 +30,7 @@ TENSOR_TOLERANCE = 1e-3
 _KEPT = ("seed", "optimizer", "use_parallel", "parallel_config", "parallel", "recompute_config", "runner_wrapper")
 _TRAINING_KEYS = ("sequence_kernel_override", "tbptt_persist_across_steps", "module_lr_scales")
 _RANK_BYTES = 400 << 20
-_WIDTH, _ROWS, _VOCABULARY, _TOKENS, _NEURONS = 16, 2, 32, 16, 16
+_ROWS, _TOKENS = 2, 16
 
 
 @dataclass(frozen=True)
@@ -62,8 +62,9 @@ def shrink(config: Config, steps: int) -> Config:
     layout, job = Layout.from_config(config), config.to_mapping(stated_only=True)
     chunked = config.training.tbptt_chunk_size is not None
     length = _TOKENS * layout.context * (layout.model if layout.sequence else 1)
+    model = miniature(config.model_settings, layout.model, layout.stage_size)
     small = {key: job[key] for key in _KEPT if key in job} | {
-        "model": {"model_config": _small_model(config.model_settings, layout) | {"seq_length": length * (1 + chunked)}},
+        "model": {"model_config": model | {"seq_length": length * (1 + chunked)}},
         "train_dataset": {"data_loader": {"type": "MockDataLoader"}},
         "lr_schedule": {"type": "ConstantWarmUpLR", "learning_rate": 1e-2, "warmup_steps": 0},
         "generation": {"sample_after_training": False},
@@ -90,41 +91,6 @@ def shrink(config: Config, steps: int) -> Config:
     if config.training.tbptt_persist_across_steps:
         overrides["training.min_logical_block_size"] = 4 * length
     return parse_config(small, overrides)
-
-
-@singledispatch
-def _small_model(settings: Any, layout: Layout) -> dict[str, Any]:
-    model = settings.to_mapping(stated_only=True)
-    model.pop("mlp_internal_dim_multiplier", None)
-    neurons = math.lcm(_NEURONS * layout.model, layout.stage_size) * settings.n_head
-    model |= {"n_embd": _WIDTH, "latent_total": neurons, "vocab_size": math.lcm(_VOCABULARY, layout.stage_size)}
-    if settings.sequence_kernel.memory_system.startswith(("mamba2", "mamba3")):
-        heads = settings.mamba.ngroups * math.lcm(2, layout.model)
-        model["mamba"] = model.get("mamba", {}) | {"expand": heads, "headdim": _WIDTH, "d_state": 8}
-    if settings.latent_fanout_schedule:  # the same layers are narrow, at half the neurons
-        wide = settings.latent_totals.count(settings.latent_total)
-        model["latent_total"] = 2 * neurons
-        model["latent_fanout_schedule"] = {"type": "late_layer", "base_latent_total": neurons, "last_layers": wide}
-    if settings.summary_memory.write_trigger_token_ids:
-        model["summary_memory"] |= {"write_trigger_text": None, "write_trigger_token_ids": [1]}
-    if "attention" in (name := settings.residual_connector):
-        model[name] = model.get(name, {}) | {"num_heads": math.gcd(getattr(settings, name).num_heads, _WIDTH)}
-    return model
-
-
-@_small_model.register
-def _small_transformer(settings: TransformerSettings, layout: Layout) -> dict[str, Any]:
-    groups, divisible = max(layout.model, 2), partial(math.lcm, layout.stage_size)
-    model = settings.to_mapping(stated_only=True)
-    model.pop("max_position_embeddings", None)
-    return model | {
-        "n_embd": divisible(_WIDTH),
-        "n_head": groups * min(settings.n_head // settings.num_key_value_heads, 2),
-        "num_key_value_heads": groups,
-        "head_dim": divisible(4),
-        "intermediate_size": divisible(2 * _WIDTH),
-        "vocab_size": divisible(_VOCABULARY),
-    }
 
 
 def check_memory(layout: Layout) -> None:
@@ -161,10 +127,9 @@ def compare(folder: Path, reference: Path) -> Comparison:
 
 def _figures(folder: Path) -> dict[str, float]:
     names = {("train", "loss"): "loss", ("train", "grad_norm"): "gradient norm", ("valid", "loss"): "validation loss"}
-    records = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
     return {
         f"step {record['step']} {name}": math.nan if record[key] is None else float(record[key])
-        for record in records
+        for record in read_metrics(folder)
         for (split, key), name in names.items()
         if record["split"] == split
     }
