@@ -39,6 +39,8 @@ class Architecture(Section):
     }
     execution_keys: ClassVar[tuple[str, ...]] = ("fused_kernels", "offset", "pp_interleave_num")
     """They choose how the function is computed, or restate another key; a run may be resumed with other values."""
+    splits_vocabulary: ClassVar[bool] = False
+    """Whether model parallelism splits its embedding and head where `vocab_emb_dp` is unset."""
 
     model_type: str
     """The architecture."""

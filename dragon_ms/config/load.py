@@ -37,6 +37,8 @@ def dump_config(config: Config) -> str:
     values = config.to_mapping()
     if "max_device_memory" not in config.context.model_fields_set:  # stating its default would limit the device
         del values["context"]["max_device_memory"]
+    if "vocab_emb_dp" not in config.parallel_config.model_fields_set and config.model_settings.splits_vocabulary:
+        del values["parallel_config"]["vocab_emb_dp"]
     return to_yaml(values)
 
 

@@ -42,7 +42,7 @@ class ParallelConfig(Section):
     use_seq_parallel: bool = False
     """Splits the norms and the residual stream by token over the model-parallel ranks."""
     vocab_emb_dp: bool = True
-    """False splits the embedding and the head by vocabulary over the model-parallel ranks."""
+    """False splits the embedding and the head by vocabulary over the model ranks. Unset, a Transformer does."""
 
 
 class PipelineConfig(Section):

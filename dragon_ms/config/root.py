@@ -156,6 +156,14 @@ class Config(Section):
         return self.runner_config.batch_size * self.parallel_config.data_parallel * self.micro_batches
 
     @property
+    def splits_vocabulary(self) -> bool:
+        """The opposite of `vocab_emb_dp`. Unset, the architecture decides, if its vocabulary divides."""
+        mesh, model = self.parallel_config, self.model_settings
+        if "vocab_emb_dp" in mesh.model_fields_set:
+            return not mesh.vocab_emb_dp
+        return model.splits_vocabulary and model.vocab_size is not None and model.vocab_size % mesh.model_parallel == 0
+
+    @property
     def loss_monitor(self) -> MFLossMonitor:
         return next((entry for entry in self.callbacks if isinstance(entry, MFLossMonitor)), MFLossMonitor())
 

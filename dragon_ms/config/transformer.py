@@ -24,7 +24,9 @@ class TransformerSettings(Architecture):
         "rope_scaling": Refused("scaled RoPE frequencies", ()),
     }
 
-    execution_keys = (*Architecture.execution_keys, "hidden_act")
+    execution_keys = (*Architecture.execution_keys, "hidden_act", "use_flash_attention")
+    inert = tuple(key for key in Architecture.inert if key != "use_flash_attention")
+    splits_vocabulary = True
 
     model_type: Literal["telechat3"]
     """The architecture."""
@@ -44,6 +46,8 @@ class TransformerSettings(Architecture):
     """Added under each norm's root."""
     rope_theta: Positive = 10000.0
     """Base of RoPE's frequencies."""
+    use_flash_attention: bool = False
+    """Keeps no score matrices: the backward pass makes them again, a layer at a time."""
     initializer_range: Positive = 0.02
     """Standard deviation of the first weights; over sqrt(2 x `n_layer`) for those that write to the stream."""
 

@@ -54,7 +54,11 @@ def check_training_fits(config: Config) -> None:
     on_cpu = config.context.device_target == "CPU"
     room = machine_bytes() if on_cpu else config.context.max_device_bytes
     if weights + activations > room:
-        mend = "Lower batch_size or seq_length" if activations > weights else "Use a smaller model"
+        mend = (
+            "Lower batch_size or seq_length"
+            if activations > weights
+            else "Lower latent_total, intermediate_size or n_embd"
+        )
         if not on_cpu and "max_device_memory" not in config.context.model_fields_set:
             mend = f"That is its default: raise it if the device has more. {mend}"
         raise ConfigError(

@@ -70,7 +70,7 @@ class Layout:
             config.micro_batches,
             by_heads=split and mesh.model_parallel_axis == "heads",
             sequence=split and mesh.use_seq_parallel,
-            vocabulary=split and not mesh.vocab_emb_dp,
+            vocabulary=split and config.splits_vocabulary,
             optimizer=config.parallel.enable_parallel_optimizer and _size(config) > mesh.pipeline_stage,
             semi_auto=config.parallel.parallel_mode == "semi_auto_parallel" and _size(config) > 1,
             scheduler=config.parallel.pipeline_config.pipeline_scheduler,

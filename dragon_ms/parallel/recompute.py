@@ -16,6 +16,10 @@ def mark_recomputation(layers: nn.CellList, layout: Layout) -> None:
         layers[layer].recompute()
         if layout.stages == 1:
             _keep_only_the_stream(layers[layer])
+    for layer in set(range(len(layers))) - layout.recomputed:
+        for _, cell in layers[layer].cells_and_names():
+            if getattr(cell, "keeps_no_activations", False):
+                cell.recompute()
     for layer in layout.selectively_recomputed:
         for _, _, primitive, axes in tagged_primitives(layers[layer]):
             if set(_WIDE_AXES) & set("".join(axes.inputs)) and primitive.name not in _KEPT_BY_SELECTION:

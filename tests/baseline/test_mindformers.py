@@ -71,7 +71,7 @@ def test_it_learns_with_dropout(tmp_path):
         ("training.tbptt_chunk_size=8", "would ignore training"),
         ("optimizer.weight_decay_final=0", "would ignore optimizer.weight_decay_final"),
         ("optimizer.type=BitNetAdamW", "has no BitNetAdamW"),
-        ("lr_schedule={type: cosine}", "has no schedule cosine"),
+        ("lr_schedule={type: cosine, learning_rate: 0.1}", "has no schedule cosine"),
     ],
 )
 def test_a_key_that_mindformers_would_pass_over_is_refused(tmp_path, override, message):

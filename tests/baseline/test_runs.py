@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from dragon_ms.config import load_config
-from dragon_ms.train.planning import rehearsal
+from dragon_ms.train.planning import make_plan, rehearsal
 from tests.data.corpora import GOLDEN
 from tests.train.conftest import RUN, assert_resumes, assert_same_run, job, records, reused_graphs, shared_step, train  # noqa: F401
 
@@ -67,14 +67,29 @@ def test_eight_layers_of_telechat3_pass_plan_for_its_16_ranks(shared_data, drago
     shallow = ["model.model_config.num_hidden_layers=8", "recompute_config.recompute=[[1, 1], [1, 1]]"]
     outcome = dragon("plan", "--config", shared_data("telechat3.yaml"), "--output_dir", tmp_path, "--options", *shallow)
     assert outcome.status == 0, outcome.err
-    assert "16 ranks" in outcome.out
+    assert "16 ranks" in outcome.out and "vocabulary parallel" in outcome.out
     assert len(list((tmp_path / "strategy").glob("*.ckpt"))) == 16
 
 
 @pytest.mark.slow
-def test_a_split_layout_gives_one_processs_results(tmp_path):
+def test_use_flash_attention_keeps_no_scores_and_changes_no_result(train, assert_same_run, job):  # noqa: F811
+    def activation_bytes(flash):
+        model = {"model.model_config": {"n_layer": 4, "seq_length": 1024, "use_flash_attention": flash}}
+        return make_plan(load_config("job.yaml", model | {"output_dir": f"plan {flash}"})).stages[0].activation_bytes
+
+    scores_of_a_layer = 2 * 4 * 1024**2 * 4
+    assert activation_bytes(False) - activation_bytes(True) > 2.5 * scores_of_a_layer
+    for flash in (False, True):
+        train(f"{flash}", "--model.model_config.use_flash_attention", flash)
+    assert_same_run("True", "False")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("flash", [False, True])
+def test_a_split_layout_gives_one_processs_results(flash, tmp_path):
     layout = {"model_parallel": 2, "pipeline_stage": 2, "micro_batch_num": 2, "use_seq_parallel": True}
     overrides = {"use_parallel": True, "parallel_config": layout, "parallel.enable_parallel_optimizer": True}
     overrides |= {"model.model_config.n_layer": 2, "runner_wrapper.use_clip_grad": True}
+    overrides |= {"model.model_config.use_flash_attention": flash, "parallel_config.vocab_emb_dp": not flash}
     config = load_config(GOLDEN.parents[2] / "configs" / "baseline" / "transformer.yaml", overrides)
     assert rehearsal.rehearse(rehearsal.shrink(config, 2), tmp_path).agrees

@@ -169,7 +169,7 @@ def test_a_run_from_weights_that_died_before_its_first_checkpoint_starts_from_th
 
 
 def test_bitnets_adamw_resumes_in_both_stages_of_its_schedule(assert_resumes, job):
-    optimizer = {"type": "BitNetAdamW", "learning_rate": 0.01, "weight_decay": 0.1}
+    optimizer = {"type": "BitNetAdamW", "learning_rate": 0.01, "weight_decay": 0.1, "schedule_mode": "hybrid"}
     (job / "job.yaml").write_text(
         json.dumps({key: RUN[key] for key in RUN if key != "lr_schedule"} | {"optimizer": optimizer})
     )

@@ -72,6 +72,25 @@ class Window(nn.Cell):
         return ops.stop_gradient(self.hide(hidden, _HIDDEN_SCORE))
 
 
+class Reading(nn.Cell):
+    """softmax(q k / sqrt(Dh)) v over each query's window. Only here do tensors grow with the square of the length."""
+
+    def __init__(self, settings: TransformerSettings) -> None:
+        super().__init__()
+        dtype = settings.compute_dtype
+        self.keeps_no_activations = settings.use_flash_attention
+        self.window = Window(settings.max_position_embeddings)
+        self.temperature, self.scale = settings.head_dim**-0.5, over(ops.Mul(), "bk__", "")
+        self.score, self.mix = Product("bk__", "bk__", dtype, transpose_b=True), Product("bk__", "bk__", dtype)
+        self.mask, self.softmax = over(ops.Add(), "bk___", "b____"), over(ops.Softmax(), "bk___")
+
+    def construct(self, queries: Tensor, keys: Tensor, values: Tensor, places: Tensor, key_places: Tensor) -> Tensor:
+        scores = self.score(self.scale(queries, self.temperature), keys)
+        by_head = scores.reshape((*scores.shape[:2], -1, places.shape[1], keys.shape[2]))
+        shares = self.softmax(self.mask(by_head, self.window(places, key_places))).reshape(scores.shape)
+        return self.mix(shares, values)
+
+
 class Attention(nn.Cell):
     """softmax(RoPE(q) RoPE(k) / sqrt(Dh)) v. The state, `resets` and `lengths` mean what they do for a BDH memory."""
 
@@ -84,9 +103,7 @@ class Attention(nn.Cell):
         self.project, self.write = Product("rd", "dk", dtype), Product("rk", "kd", dtype)
         self.heads_first, self.tokens_first = over(ops.Transpose(), "b_k__"), over(ops.Transpose(), "bk___")
         self.rope, self.window = Rope(settings), Window(settings.max_position_embeddings)
-        self.temperature, self.scale = settings.head_dim**-0.5, over(ops.Mul(), "bk__", "")
-        self.score, self.mix = Product("bk__", "bk__", dtype, transpose_b=True), Product("bk__", "bk__", dtype)
-        self.mask, self.softmax = over(ops.Add(), "bk___", "b____"), over(ops.Softmax(), "bk___")
+        self.read = Reading(settings)
 
     def heads(self, z: Tensor, weight: Tensor) -> Tensor:
         rows, length, width = z.shape
@@ -116,9 +133,8 @@ class Attention(nn.Cell):
             key_places = self.window.with_cache(state[2], places)
             state = self.next_cache(keys, values, key_places, state[2], lengths)
 
-        scores = self.score(self.scale(queries, self.temperature), keys)
-        by_head = scores.reshape(rows, self.groups, -1, length, keys.shape[2])
-        shares = self.softmax(self.mask(by_head, self.window(places, key_places))).reshape(scores.shape)
-        read = self.mix(shares, values).reshape(rows, self.groups, -1, length, self.head_dim)
+        read = self.read(queries, keys, values, places, key_places).reshape(
+            rows, self.groups, -1, length, self.head_dim
+        )
         read = self.tokens_first(read, (0, 3, 1, 2, 4)).reshape(rows * length, -1)
         return self.write(read, self.o_proj).reshape(z.shape), state
