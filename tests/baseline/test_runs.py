@@ -68,6 +68,7 @@ def test_eight_layers_of_telechat3_pass_plan_for_its_16_ranks(shared_data, drago
     outcome = dragon("plan", "--config", shared_data("telechat3.yaml"), "--output_dir", tmp_path, "--options", *shallow)
     assert outcome.status == 0, outcome.err
     assert "16 ranks" in outcome.out and "vocabulary parallel" in outcome.out
+    assert outcome.out.count("layers.*.mlp.up_proj") == 2
     assert len(list((tmp_path / "strategy").glob("*.ckpt"))) == 16
 
 

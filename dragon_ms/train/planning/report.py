@@ -1,5 +1,6 @@
 """A plan as text and as JSON."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
@@ -79,7 +80,10 @@ def _describe_stage(plan: Plan, index: int, stage: StagePlan) -> Iterator[str]:
         + f" ({recomputed} recomputed)" * bool(recomputed)
     )
     specs = weight_specs(plan.config.training_model_settings)
-    slices = [(name, str(list(specs[name].shape)), str(list(shape))) for name, shape in stage.slices.items()]
+    slices = dict.fromkeys(  # layers with weights of their own share a row
+        (re.sub(r"^layers\.\d+\.", "layers.*.", name), str(list(specs[name].shape)), str(list(shape)))
+        for name, shape in stage.slices.items()
+    )
     yield from _table([("weight", "whole", "a rank's slice"), *slices])
     verdict = "fits" if stage.memory_bytes <= context.max_device_bytes else "DOES NOT FIT"
     limit = f"; {verdict} max_device_memory {context.max_device_memory}" * (context.device_target != "CPU")
