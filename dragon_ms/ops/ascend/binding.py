@@ -30,15 +30,25 @@ from dragon_ms.ops.form import no_gradients as no_gradients
 logger = logging.getLogger(__name__)
 
 Shape = Sequence[int]
+LAUNCHER_VARIABLE = "DRAGON_PLAN_LAUNCHER"  # has a dry compile take the very primitive that a device gets
 
 
 def on_device() -> bool:
     return ms.get_context("device_target") == "Ascend"
 
 
+def _is_dry() -> bool:
+    return "MS_SIMULATION_LEVEL" in os.environ
+
+
 def for_device() -> bool:
-    """Whether graphs get the device's launcher and types: also in a dry compile, as by `dragon plan`."""
-    return on_device() or "MS_SIMULATION_LEVEL" in os.environ
+    """Whether graphs get the device's types: also in a dry compile, as by `dragon plan`."""
+    return on_device() or _is_dry()
+
+
+def _has_launcher() -> bool:
+    """A dry compile needs only shapes, and the launcher fills a host tensor for each input whenever it infers them."""
+    return for_device() and (not _is_dry() or LAUNCHER_VARIABLE in os.environ)
 
 
 def graph_type(dtype: str) -> Any:
@@ -58,7 +68,7 @@ class Kernels(nn.Cell):
         names = {"c": spec.compute_dtype, "f": "float32", "i": "int32"}
         self.call = _Call(spec, function, [names.get(letter) for letter in operands])
         self.types = tuple(graph_type(name) for name in self.call.types)
-        self.primitive = self.call.launched() if for_device() else self.call.interpreted()
+        self.primitive = self.call.launched() if _has_launcher() else self.call.interpreted()
 
     def construct(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         results = self.primitive(*[ops.cast(tensors[index], self.types[index]) for index in range(len(tensors))])

@@ -37,10 +37,20 @@ def manifest(folder):
 
 
 @pytest.mark.parametrize("file", ["bdh_800m.yaml", "pretrain.yaml"])
-def test_a_plan_partitions_the_graph_that_launches_the_kernels(file):
+def test_a_plan_partitions_the_graph_that_launches_the_kernels(file, monkeypatch):
+    monkeypatch.setenv("DRAGON_PLAN_LAUNCHER", "1")
     # Short rows, because MindSpore fills a host tensor for each input whenever it infers a launch's shapes.
-    plan = make_plan(load_config(CONFIGS / file, {"model.model_config.seq_length": 64}))
+    assert_on_kernels(make_plan(load_config(CONFIGS / file, {"model.model_config.seq_length": 64})))
 
+
+def test_the_largest_job_fits_its_devices_on_the_kernels():
+    plan = make_plan(load_config(CONFIGS / "bdh_800m.yaml"))
+
+    assert_on_kernels(plan)
+    assert plan.fits
+
+
+def assert_on_kernels(plan):
     for stage in plan.stages:
         assert stage.operators.items() >= KERNELS.items()
         assert any((each.operation, each.across) == ("AllReduce", "model") for each in stage.traffic)
