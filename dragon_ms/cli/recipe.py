@@ -56,14 +56,17 @@ def run(args: argparse.Namespace) -> None:
     job = f"--config {shlex.quote(str(output))}"
     print(f"Wrote {output}: {summary}.")
     print(f"Check its memory:  dragon plan {job}")
-    print(f"Run it:            {_launcher(layout.size, args.num_nodes)}dragon train {job}")
+    print(f"Run it:            {_launcher(layout.size, args.num_nodes)} train {job}")
 
 
 def _launcher(workers: int, nodes: int) -> str:
     if workers == 1:
-        return ""
+        return "dragon"
     several = " --master_addr FIRST_NODE --node_rank THIS_NODE" * (nodes > 1)
-    return f"msrun --worker_num {workers} --local_worker_num {workers // nodes}{several} --join True "
+    # msrun takes any word but `python` for the path of a script.
+    return (
+        f"msrun --worker_num {workers} --local_worker_num {workers // nodes}{several} --join True python -m dragon_ms"
+    )
 
 
 def _first_sentence(file: Path) -> str:

@@ -141,7 +141,8 @@ def check_corpus_tokenizers(prefixes: Iterable[str], tokenizer: Tokenizer) -> No
         elif not made_with.spells_like(expected):
             raise DataError(
                 f"{folder} ({made_with}) made its corpus, and differs from {owner} ({expected}). Preprocess with one "
-                "tokenizer and name it in tokenizer.vocab_path, or remove that folder if the corpus has been replaced."
+                "tokenizer and name it in tokenizer.vocab_path, with `type: auto` if a base sets another type. "
+                "Or remove that folder if the corpus has been replaced."
             )
 
 

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 
+from dragon_ms.checkpoint import open_checkpoint
 from dragon_ms.config import dump_config, load_config
 from dragon_ms.train.planning.rehearsal import compare
 from tests.parallel.jobs import MESH, MODEL, ROOT, job, rare, train
@@ -28,6 +29,16 @@ def family_of(launcher):
     return family
 
 
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def with_our_python():
+    return os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+
+
 @pytest.fixture
 def start():
     """Starts a job through the shipped launcher. Whatever a failed test leaves running is ended."""
@@ -36,13 +47,10 @@ def start():
     def launch(config, workers):
         file = config.output_dir.with_suffix(".yaml")
         file.write_text(dump_config(config))
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            port = probe.getsockname()[1]
+        port = free_port()
         arguments = [f"{ROOT / 'run_dragon.py'} --config {file}", workers, port, file.with_suffix(".logs"), True, 600]
-        environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
         command = [ROOT / "scripts/msrun/single_node.sh", *map(str, arguments)]
-        launchers.append(subprocess.Popen(command, cwd=file.parent, env=environment))
+        launchers.append(subprocess.Popen(command, cwd=file.parent, env=with_our_python()))
         return launchers[-1]
 
     yield launch
@@ -78,6 +86,16 @@ def test_plain_data_parallelism_runs_on_the_stock_collectives(start, trained, tm
     assert start(job("data", output_dir=str(tmp_path / "run")), 2).wait() == 0
     assert not (tmp_path / "run/strategy").exists()  # the partitioner took no part
     assert compare(tmp_path / "run", trained("")).agrees
+
+
+def test_the_command_that_recipe_prints_trains(dragon, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("mine.yaml").write_text(dump_config(job("replicas", output_dir="run", **{"runner_config.max_steps": 2})))
+    launcher, *words = dragon("recipe", "mine.yaml", "--output", "job.yaml").out.partition("Run it:")[2].split()
+
+    subprocess.run([launcher, "--master_port", str(free_port()), *words], env=with_our_python(), check=True)
+
+    assert open_checkpoint(Path("run")).step == 2
 
 
 def worker_process(launcher, rank):
