@@ -51,13 +51,13 @@ def _check_cpu() -> int:
     from dragon_ms.ops.check import TOLERANCE
     from dragon_ms.ops.selftest import run_all
 
-    print(f"{'operator':22}{'case':34}{'form':8}{'output':>9}{'gradient':>10}")
+    print(f"{'operator':22}{'case':45}{'form':8}{'output':>9}{'gradient':>10}")
     verdicts = []
     for result in run_all():
         check = result.check
         errors = f"{result.output_error:9.1e}{result.gradient_error:10.1e}"
         print(
-            f"{check.spec.operator:22}{check.name:34}{result.form:8}{errors}  {'ok' if result.passed else 'MISMATCH'}"
+            f"{check.spec.operator:22}{check.name:45}{result.form:8}{errors}  {'ok' if result.passed else 'MISMATCH'}"
         )
         verdicts.append(result.passed)
     print(f"{sum(verdicts)} of {len(verdicts)} checks agree with the reference to {TOLERANCE:g} of the largest value.")

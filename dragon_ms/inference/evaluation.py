@@ -1,6 +1,7 @@
 """A model's loss, perplexity and bits a byte, on a text or on its run's validation data."""
 
 import math
+import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +13,7 @@ from dragon_ms.checkpoint import StoredModel
 from dragon_ms.checkpoint.run_folder import CONFIG_FILE as SETTINGS_FILE
 from dragon_ms.config import Config, load_config
 from dragon_ms.data import Batch, Tokenizer, open_validation, read_text
+from dragon_ms.data.batches import ValidationBatches
 from dragon_ms.errors import DataError, DragonError
 from dragon_ms.inference.loading import instantiate, tokenizer_of
 
@@ -77,11 +79,26 @@ def evaluate_run(stored: StoredModel) -> Evaluation:
     config, tokenizer = _settings_of_run(stored), tokenizer_of(stored)
     rows = config.runner_config.batch_size
     try:
-        valid = open_validation(config, tokenizer, rows)
+        valid = _open_validation_of(stored, config, tokenizer)
     except DataError as error:
         raise DataError(f"{error}\nTo score a text of your own, add --text FILE.") from error
     scorer = _scorer(stored, rows, config.training.tbptt_chunk_size)
     return summarise(map(scorer, valid.batches()), valid.batches(), tokenizer)
+
+
+def _open_validation_of(stored: StoredModel, config: Config, tokenizer: Tokenizer) -> ValidationBatches:
+    """Relative paths that lead nowhere from here are tried from where the run began, as its `output_dir` shows."""
+    run, written, here = stored.path.resolve().parent.parent, config.output_dir.parts, Path.cwd()
+    try:
+        return open_validation(config, tokenizer, config.runner_config.batch_size)
+    except DataError:
+        if config.output_dir.is_absolute() or not written or run.parts[-len(written) :] != written:
+            raise
+    os.chdir(run.parents[len(written) - 1])
+    try:
+        return open_validation(config, tokenizer, config.runner_config.batch_size)
+    finally:
+        os.chdir(here)
 
 
 def _settings_of_run(stored: StoredModel) -> Config:

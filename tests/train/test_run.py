@@ -119,6 +119,15 @@ def test_eval_gives_the_runs_validation_loss_and_writes_nothing(train, dragon, j
     assert (job / "run/config.yaml").read_text() == before
 
 
+def test_eval_finds_a_runs_data_from_another_folder(train, dragon, job, monkeypatch):
+    train("output/run")
+    monkeypatch.chdir("output")
+
+    figures = json.loads(dragon("eval", "run", "--json").out)
+
+    assert figures["loss"] == pytest.approx(records(job / "output/run", "valid")[10]["loss"], rel=1e-6)
+
+
 def test_predict_prints_only_the_continued_prompts(train):
     train("run")
     out = train("run", "--run_mode", "predict", "--predict_data", "1 and", "22 and", "--predict_length", 3).out
