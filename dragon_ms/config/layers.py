@@ -28,6 +28,7 @@ _KEYS_WITH_ONE_NULL = (
     *("prompt", "input_data", "template", "pattern"),
     *("output_dir", "load_checkpoint", "cache_dir", "vocab_path", "path"),
 )
+_NAMES = ("max_device_memory", "encoding", "target_modules")  # strings, but not free text
 
 
 def read_with_bases(path: Path) -> Document:
@@ -136,10 +137,14 @@ def _split_override(text: str) -> tuple[str, Any]:
 def _stays_as_typed(name: str, written: str) -> bool:
     """Free text and paths, which YAML would mangle: `ROMEO:` would become a table, and `run #2` would lose its end."""
     field = _text_fields().get(name)
-    is_null = written == "null" or (written in _OTHER_NULLS and name not in _KEYS_WITH_ONE_NULL)
-    if field is None or is_null or _ends(written) in ("''", '""'):
+    is_strict = name in _KEYS_WITH_ONE_NULL
+    bare = written if is_strict else written.strip()
+    if field is None or bare == "null" or _ends(bare) in ("''", '""'):
         return False
-    return not (_ends(written.strip()) == "[]" and _takes_lists(field))
+    if is_strict:
+        return not (_ends(written.strip()) == "[]" and _takes_lists(field))
+    is_list = bare.startswith(("[", "- ")) and _takes_lists(field)
+    return not (bare in _OTHER_NULLS or is_list or name in _NAMES)
 
 
 def _ends(text: str) -> str:

@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, ClassVar, Literal
+from typing import TYPE_CHECKING, Annotated, ClassVar, Literal
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from dragon_ms.config.architecture import Architecture
 from dragon_ms.config.section import BadKey, Count, Positive, Refused
@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from dragon_ms.config.root import Config
 
 _UNIT_MULTIPLE = 16
+_TRUE = (True, "true", "True", "auto")  # the key changes no result, so no value of it is refused
 
 
 class TransformerSettings(Architecture):
@@ -46,7 +47,7 @@ class TransformerSettings(Architecture):
     """Added under each norm's root."""
     rope_theta: Positive = 10000.0
     """Base of RoPE's frequencies."""
-    use_flash_attention: bool = False
+    use_flash_attention: Annotated[bool, BeforeValidator(lambda value: value in _TRUE)] = False
     """Keeps no score matrices: the backward pass makes them again, a layer at a time."""
     initializer_range: Positive = 0.02
     """Standard deviation of the first weights; over sqrt(2 x `n_layer`) for those that write to the stream."""

@@ -12,7 +12,8 @@ from http.client import HTTPException, InvalidURL
 from pathlib import Path
 from typing import Any
 
-from dragon_ms.config.data import TextDataLoader, without_credentials
+from dragon_ms.config.credentials import without_credentials
+from dragon_ms.config.data import TextDataLoader
 from dragon_ms.data.cache import Cache, file_stamp
 from dragon_ms.data.documents import Chunk, DocumentRules, read_chunks, read_texts
 from dragon_ms.data.hub import Repository, with_preset
@@ -124,8 +125,6 @@ def _hub(settings: TextDataLoader) -> Source:
         key = [_contents_key(list(files)) for files in (repository.train_files(), repository.validation_files())]
     else:  # the first download is kept, so a run resumes without the network, and on the same data
         key = [settings.repo_id, settings.revision, settings.train_files, settings.validation_files]
-        if _discovery_is_a_choice(settings):
-            key.append("discovered")
     return Source(
         name=str(settings.repo_id),
         contents_key=key,
@@ -135,12 +134,6 @@ def _hub(settings: TextDataLoader) -> Source:
         rules=_record_rules(settings),
         max_records=settings.max_records,
     )
-
-
-def _discovery_is_a_choice(settings: TextDataLoader) -> bool:
-    """Whether the same settings without discovery would be valid, and read other files. All else keeps its key."""
-    discovers = settings.source == "hugging_face" and settings.auto_discover_train_files and not settings.train_files
-    return discovers and (settings.train_files is None or bool(settings.validation_files))
 
 
 def _record_rules(settings: TextDataLoader) -> DocumentRules:

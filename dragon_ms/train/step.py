@@ -30,8 +30,6 @@ from dragon_ms.train.transfer import Reader
 
 logger = logging.getLogger(__name__)
 
-"""Gives a part of the whole tensor of that name."""
-
 
 @dataclass(frozen=True)
 class StepResult:

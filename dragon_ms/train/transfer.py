@@ -19,6 +19,7 @@ from dragon_ms.train.modules import ENDS, module_of
 logger = logging.getLogger(__name__)
 
 Reader = Callable[[str, Box], np.ndarray]
+"""Gives a part of the whole tensor of that name."""
 _LEAST_RMS = 1e-8
 
 

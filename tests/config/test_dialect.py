@@ -262,6 +262,20 @@ def test_lists_nulls_and_quotes_are_still_yaml_in_an_override_of_text():
     assert list(document.values.values()) == [[9, 1], [3, "a"], "a #1", None, "", None, "\t"]
 
 
+@pytest.mark.parametrize(
+    ("override", "value"),
+    [
+        ("train_files=\n- a\n- b", ["a", "b"]),
+        ("text_fields=[a, b] # c", ["a", "b"]),
+        ("max_device_memory=30GB ", "30GB"),
+        (r'field_separator= "\t"', "\t"),
+    ],
+)
+def test_yaml_of_any_layout_stays_yaml_where_it_is_no_free_text(override, value):
+    apply_overrides(document := Document({}), [override])
+    assert list(document.values.values()) == [value]
+
+
 @pytest.mark.parametrize(("base", "layers"), [("{n_layer: 2, latent_total: 1024}", 6), ("{n_layer: 2}", 2)])
 def test_another_architecture_starts_afresh_over_a_base_with_bdhs_own_keys(write, base, layers):
     write(f"model: {{model_config: {base}}}", "base.yaml")

@@ -10,6 +10,7 @@ import pytest
 import yaml
 
 from dragon_ms.config import dump_config, parse_config
+from dragon_ms.config.credentials import without_credentials
 from dragon_ms.config.data import TextDataLoader
 from dragon_ms.data import load_tokenizer, open_data
 from dragon_ms.data.cache import Cache
@@ -103,14 +104,15 @@ def test_an_index_larger_than_the_machine_is_refused_with_its_size():
         opened(megatron([write_corpus("c", [list(range(8))])], sizes=(10**15, 0, 0)), vocab_size=10)
 
 
-def test_discovered_files_are_cached_apart_from_the_default_ones():
-    def key(source="hugging_face", **keys):
-        return open_source(TextDataLoader(source=source, repo_id="o/d", **keys), Cache()).contents_key
+def test_a_hub_sources_cache_key_is_the_one_that_stored_runs_rely_on():
+    settings = TextDataLoader(source="hugging_face", repo_id="o/d", auto_discover_train_files=True)
+    assert open_source(settings, Cache()).contents_key == ["o/d", None, None, ()]
 
-    assert key() == ["o/d", None, None, ()] != key(auto_discover_train_files=True)
-    only_validates = {"train_files": (), "validation_files": ("v.jsonl",)}
-    assert key(**only_validates) != key(**only_validates, auto_discover_train_files=True)
-    assert key("deep_math") == ["o/d", None, (), ()]
+
+def test_shortened_urls_stay_apart_and_harmless_parameters_stay():
+    first, second = (without_credentials(f"https://host.invalid/get?key={name}") for name in ("hamlet", "tempest"))
+    assert first != second and "hamlet" not in first and without_credentials(first) == first
+    assert without_credentials(url := "https://host.invalid/get?author=will&encode=utf8") == url
 
 
 def test_credentials_in_a_url_reach_the_server_and_no_file(monkeypatch, tmp_path):
@@ -127,8 +129,8 @@ def test_credentials_in_a_url_reach_the_server_and_no_file(monkeypatch, tmp_path
     loader = {"type": "TextDataLoader", "source": "shakespeare", "url": url, "cache_dir": "cache"}
     config = parse_config(parse_config(settings(loader)).replace(seed=1).to_mapping(stated_only=True))
     identity, stored = open_data(config).identity, dump_config(config)
-    assert "url: https://host.invalid/a.txt?raw=1\n" in stored and "SECRET" not in stored
+    assert "url: https://host.invalid/a.txt?raw=1#" in stored and "SECRET" not in stored
     assert open_data(parse_config(yaml.safe_load(stored))).identity == identity
     assert requests == [(url.replace("me:SECRET@", ""), f"Basic {base64.b64encode(b'me:SECRET').decode()}")]
-    with pytest.raises(DataError, match=r"download https://host\.invalid/gone\.txt\?raw=1: not found"):
+    with pytest.raises(DataError, match=r"download https://host\.invalid/gone\.txt\?raw=1#\w{4}: not found"):
         opened(loader | {"url": url.replace("a.txt", "gone.txt")})

@@ -24,7 +24,7 @@ _OUR_TRAINERS_KEYS = (
 
 def _refuse_our_own(config: Config, written: Mapping[str, Any]) -> None:
     defaults, mend = dict(flatten(Config().to_mapping())), "Train with run_dragon.py instead."
-    changed = (key for key, value in flatten(written) if value not in (None, defaults.get(key, False)))
+    changed = (key for key, value in flatten(written) if value not in (None, "", defaults.get(key, False)))
     if ours := [key for key in changed if key.startswith(_OUR_TRAINERS_KEYS)]:
         raise ConfigError(f"MindFormers' Trainer would ignore {', '.join(ours)}. {mend}")
     if config.optimizer.type != "AdamW":
