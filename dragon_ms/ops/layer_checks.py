@@ -68,13 +68,13 @@ class Packing(Encoding):
 
 
 class PackCheck(Check):
-    """Its arguments are u, which only gives the number of tokens, and x."""
+    """Its arguments are u, which only gives the number of tokens, and x before its ReLU."""
 
     def cell(self, backends: Backends) -> nn.Cell:
         return Packing(backends)
 
     def forward(self, *arguments: Array) -> Any:
-        return super().forward(arguments[1])
+        return super().forward(arguments[1].clip(0))
 
     def backward(self, *arguments: Array) -> Any:
         return np.zeros_like(arguments[0]), super().backward(*arguments[1:])
@@ -202,5 +202,5 @@ def checks() -> list[Check]:
         adamw("clipped update", normal(5, 37), 0.5),
         adamw("skipped update", np.full((5, 37), np.nan, np.float32), 0),
         SumCheck("several pieces", SumOfSquaresSpec(), (normal(3, 101, 67),)),
-        PackCheck("there and back", PackSpec(), (encoding(70)[0], normal(HEADS, ROWS, 70, NEURONS).clip(0))),
+        PackCheck("there and back", PackSpec(), (encoding(70)[0], normal(HEADS, ROWS, 70, NEURONS))),
     ]

@@ -69,6 +69,7 @@ JOB_WORDS = {
     "carried": {
         "training": {"tbptt_chunk_size": 8, "tbptt_persist_across_steps": True, "min_logical_block_size": 64},
     },
+    "ternary": {MODEL + "quant": {"enable": True, "protocol": "bitnet_b158"}, "runner_config.max_steps": 3},
     "bitnet": {"optimizer.type": "BitNetAdamW"},
     "muon": {
         "optimizer": {"type": "Muon", "grad_clip_value": 0.01, "weight_decay_final": 0},

@@ -40,6 +40,13 @@ def test_a_layout_gives_the_losses_norms_and_tensors_of_one_process(words, train
     assert comparison.agrees, comparison
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", ["data+optimizer", "neurons", "pipeline"])
+def test_so_does_a_low_bit_model_until_rounding_moves_a_code(layout, trained):
+    comparison = compare(trained(f"{layout}+ternary"), trained("ternary"))
+    assert comparison.agrees, comparison
+
+
 def resumed(words, source, folder, **keys):
     start = {"load_checkpoint": str(source / "checkpoint/step_00000002"), "resume_training": True}
     return job(words, output_dir=str(folder), **start, **keys)
