@@ -25,6 +25,7 @@ from dragon_ms.train.planning.stage import dry_environment
 
 FILES = [Path(__file__).parents[1] / "configs" / "ascend" / f"bdh_{size}.yaml" for size in ("25m", "800m")]
 VIEWS = ("Reshape", "ExpandDims", "Squeeze", "StopGradient", "Shape")
+KERNELS = ("Custom", "PyCallback")  # without and with the launcher; `fused_bytes` counts their launches instead
 BORDER = "Tanh"  # no layer has one, so it marks the end of the forward pass
 
 
@@ -74,7 +75,7 @@ def layer_graph(config: Config, fused: bool, dumps: Path) -> CompiledGraph:
 
 
 def operator_bytes(operation: Operation) -> int:
-    if operation.name in VIEWS or operation.name.startswith("PyCallback"):  # the kernels are counted by launch
+    if operation.name in VIEWS or operation.name.startswith(KERNELS):
         return 0
     inputs, outputs = (sum(tensor.bytes for tensor in side) for side in (operation.inputs, operation.outputs))
     return 2 * outputs if operation.name == "StridedSlice" else inputs + outputs

@@ -94,17 +94,18 @@ def test_an_answer_in_the_window_before_is_learned_only_with_carried_state(strea
 
 
 MEASURE = """
-import resource, sys, numpy as np
+import sys, numpy as np
+from dragon_ms.train.probe import peak_memory
 from tests.train.tiny import batch_of, make_step, tiny_config
 for length in map(int, sys.argv[1:]):
     config = tiny_config({"training.tbptt_chunk_size": 256}, vocab_size=16, latent_total=8192, seq_length=length)
     make_step(config)(batch_of(np.ones((2, length + 1))), 1, 1e-3)
-    print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024)
+    print(peak_memory("CPU")["in_use_mb"])
 """
 
 
 def test_memory_does_not_grow_with_the_length():
     """Keeping one value a neuron for each of the longer batch's tokens would take 335 MB."""
     command = [sys.executable, "-c", MEASURE, "512", "5120"]
-    short, long = map(int, subprocess.check_output(command, cwd=Path(__file__).parents[2], text=True).split())
+    short, long = map(float, subprocess.check_output(command, cwd=Path(__file__).parents[2], text=True).split())
     assert long - short < 60
