@@ -6,7 +6,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dragon_ms.checkpoint.durable import copy_folder, sync, sync_tree
 from dragon_ms.checkpoint.lineage import Lineage
 from dragon_ms.checkpoint.records import (
     FORMAT_VERSION,
@@ -22,6 +21,7 @@ from dragon_ms.checkpoint.records import (
 from dragon_ms.checkpoint.run_folder import TOKENIZER_FOLDER
 from dragon_ms.checkpoint.tensor_file import checksum, read_box, write_tensors
 from dragon_ms.checkpoint.tensors import LazyTensor, Piece, Shape, TensorInfo, TensorSet, tiles
+from dragon_ms.durable import copy_folder, sync, sync_tree
 from dragon_ms.errors import CheckpointError
 
 META_FILE = "meta.json"

@@ -14,12 +14,12 @@ from typing import Any
 
 import numpy as np
 
-from dragon_ms.checkpoint.durable import publish, remove, sync, writing
 from dragon_ms.checkpoint.ranks import Ranks, together
 from dragon_ms.checkpoint.records import NewerFormat, RankRecord, read_record, write_record
 from dragon_ms.checkpoint.run_folder import CHECKPOINT_FOLDER
 from dragon_ms.checkpoint.step_folder import META_FILE, Checkpoint, Part, seal, tokenizer_in, write_rank
 from dragon_ms.checkpoint.tensors import LazyTensor, Shard
+from dragon_ms.durable import publish, remove, sync, writing
 from dragon_ms.errors import CheckpointError
 
 logger = logging.getLogger(__name__)

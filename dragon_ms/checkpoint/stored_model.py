@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from dragon_ms.checkpoint.durable import copy_folder, new_output
 from dragon_ms.checkpoint.lineage import Lineage, from_weights
 from dragon_ms.checkpoint.packed import open_packed, pack_weights, packed_bits
 from dragon_ms.checkpoint.records import FORMAT_VERSION, ExportRecord, read_record, write_record
@@ -20,6 +19,7 @@ from dragon_ms.checkpoint.tensors import Box, LazyTensor, TensorInfo, TensorSet,
 from dragon_ms.config import Architecture, parse_model_settings
 from dragon_ms.config.paths import expand_home
 from dragon_ms.data.tokenizers import PretokenizedTokenizer, Tokenizer, load_tokenizer
+from dragon_ms.durable import copy_folder, new_output
 from dragon_ms.errors import CheckpointError, ConfigError, DataError
 from dragon_ms.model.low_bit.packed_weight import PackedWeight
 from dragon_ms.model.weights import check_fit, weight_specs

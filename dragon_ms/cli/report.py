@@ -30,8 +30,8 @@ def run(args: argparse.Namespace) -> None:
     from dragon_ms.analysis.findings import Questions, examine
     from dragon_ms.analysis.page import render_page
     from dragon_ms.analysis.runs import read_runs
-    from dragon_ms.checkpoint.durable import write_whole
     from dragon_ms.config.paths import expand_home
+    from dragon_ms.durable import write_whole
 
     if not args.text and (args.tokens or args.threshold is not None):
         raise DragonError("--tokens and --threshold are for the neurons, which need --text FILE")

@@ -10,7 +10,6 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from dragon_ms.checkpoint import together
-from dragon_ms.checkpoint.durable import write_whole
 from dragon_ms.checkpoint.run_folder import (
     CHECKPOINT_FOLDER,
     CONFIG_FILE,
@@ -22,6 +21,7 @@ from dragon_ms.checkpoint.run_folder import (
 from dragon_ms.checkpoint.stored_model import SETTINGS_FILE as EXPORT_FILE
 from dragon_ms.config import Config, dump_config
 from dragon_ms.data.tokenizers import Tokenizer
+from dragon_ms.durable import write_whole
 from dragon_ms.errors import CheckpointError, ConfigError
 from dragon_ms.parallel import World
 from dragon_ms.train.manifest import Json, write_manifest

@@ -181,7 +181,7 @@ def test_a_kill_at_any_moment_of_a_save_leaves_a_whole_checkpoint(tmp_path, monk
     monkeypatch.setattr(threading.Timer, "run", lambda timer: None)
     monkeypatch.setattr(threading.Timer, "start", lambda timer: None)
     with monkeypatch.context() as patch:
-        for owner, name in [(os, "fsync"), (Path, "rename"), (os, "unlink"), (os, "rmdir")]:
+        for owner, name in [(os, "fsync"), (Path, "rename"), (Path, "replace"), (os, "unlink"), (os, "rmdir")]:
             patch.setattr(owner, name, with_snapshot(getattr(owner, name)))
         store.save(step, tensors_of(step), {})
 
