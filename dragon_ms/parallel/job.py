@@ -10,10 +10,10 @@ import numpy as np
 
 from dragon_ms.config import Config
 from dragon_ms.errors import ConfigError
-from dragon_ms.parallel.launch import Launch
 from dragon_ms.parallel.layout import Layout
 from dragon_ms.parallel.world import World
 from dragon_ms.runtime import check_device
+from dragon_ms.runtime.launch import Launch
 
 
 def prepare(config: Config) -> None:

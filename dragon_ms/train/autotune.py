@@ -1,30 +1,24 @@
 """`training.startup_autotune`: the largest batch whose update stays within a memory target."""
 
-import json
 import logging
-import subprocess
-import sys
-import tempfile
 from collections.abc import Callable
-from contextlib import suppress
-from pathlib import Path
+from functools import partial
 from typing import Literal, NamedTuple
 
-import psutil
-
 from dragon_ms.checkpoint import together
-from dragon_ms.config import Config, dump_config
+from dragon_ms.checkpoint.run_folder import log_file
+from dragon_ms.config import Config
 from dragon_ms.config.autotune import Autotune
 from dragon_ms.config.parallel import ParallelConfig
 from dragon_ms.errors import ConfigError
 from dragon_ms.parallel import World
-from dragon_ms.runtime import child_environment
+from dragon_ms.runtime.child import ChildError, MemoryLimitError, Task, run_child
 from dragon_ms.train.manifest import BACKEND_NAMES, Json
+from dragon_ms.train.probe import peak_memory
 
 logger = logging.getLogger(__name__)
 
 MIB = 2**20
-_POLL_SECONDS = 0.02
 
 
 class Probe(NamedTuple):
@@ -71,7 +65,9 @@ def tune(config: Config, world: World) -> Json:
     largest = search_terms(config)["max_batch_size"]
 
     def fits(size: int) -> bool:
-        everyones = [Probe(*each) for each in world.gather(together(world, lambda: run_probe(config, size)))]
+        everyones = [
+            Probe(*each) for each in world.gather(together(world, lambda: run_probe(config, size, world.rank)))
+        ]
         probes.append(max(everyones, key=lambda probe: (probe.status != "fit", probe.reserved_mb or 0)))
         logger.info("Autotune, %s", probes[-1])
         return probes[-1].status == "fit"
@@ -103,32 +99,24 @@ def with_batch_size(config: Config, size: int) -> Config:
     )
 
 
-def run_probe(config: Config, size: int) -> Probe:
+def run_probe(config: Config, size: int, rank: int = 0) -> Probe:
     """In a process of its own: it starts from an empty device, and running out of memory ends nothing else."""
     settings = config.training.startup_autotune
-    on_cpu = config.context.device_target == "CPU"
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        (folder / "job.yaml").write_text(dump_config(_probed_job(config, size)), encoding="utf-8")
-        command = [sys.executable, "-m", "dragon_ms.train.probe", name, str(settings.probe_steps)]
-        with (
-            (folder / "log").open("wb") as log,
-            subprocess.Popen(command, stdout=log, stderr=log, env=child_environment()) as process,
-        ):
-            try:
-                resident = _watch(process, settings.target_device_memory_mb if on_cpu else None)
-            finally:
-                process.kill()
-        if resident:
-            return Probe(size, "over_target", resident, resident)
-        if process.returncode:
-            last_words = (folder / "log").read_text(errors="replace").strip().splitlines()[-1:]
-            return Probe(size, "probe_failed", cause=": ".join([f"exit status {process.returncode}", *last_words]))
-        result = json.loads((folder / "result.json").read_text())
-    if "mistake" in result:
-        raise ConfigError(result["mistake"])
-    fits = 0 < max(result.values()) <= settings.target_device_memory_mb
-    return Probe(size, "fit" if fits else "over_target", result["reserved_mb"], result["in_use_mb"])
+    target = settings.target_device_memory_mb
+    task = Task(
+        f"batch_size {size}",
+        partial(peak_memory, _probed_job(config, size), settings.probe_steps),
+        log_file(config.output_dir, rank).with_name(f"autotune_batch_{size}.log"),
+        memory_limit=target * MIB if config.context.device_target == "CPU" else None,
+    )
+    try:
+        reserved, in_use = (round(count / MIB, 1) for count in run_child(task))
+    except MemoryLimitError as error:
+        reserved = in_use = max(round(error.resident_bytes / MIB, 1), target + 0.1)
+    except ChildError as error:
+        return Probe(size, "probe_failed", cause=f"it {error.cause}; see {error.log}")
+    task.log.unlink()
+    return Probe(size, "fit" if 0 < max(reserved, in_use) <= target else "over_target", reserved, in_use)
 
 
 def _probed_job(config: Config, size: int) -> Config:
@@ -144,15 +132,3 @@ def _probed_job(config: Config, size: int) -> Config:
         runner_config=job.runner_config.replace(gradient_accumulation_steps=passes),
         training=job.training.replace(target_effective_batch_size=None),
     )
-
-
-def _watch(process: "subprocess.Popen[bytes]", limit_mb: int | None) -> float | None:
-    """Waits for the process to end, or gives its resident memory as soon as that passes the limit."""
-    watched = psutil.Process(process.pid)
-    while True:
-        with suppress(subprocess.TimeoutExpired):
-            process.wait(_POLL_SECONDS)
-            return None
-        with suppress(psutil.NoSuchProcess):
-            if limit_mb and (resident := watched.memory_info().rss / MIB) > limit_mb:
-                return float(round(resident, 1))

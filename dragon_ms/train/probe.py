@@ -1,22 +1,31 @@
-"""`python -m dragon_ms.train.probe FOLDER STEPS`: the peak memory of FOLDER/job.yaml on random tokens."""
+"""The peak memory of a job on random tokens, measured in a process that does nothing else."""
 
-import json
 import re
-import sys
 from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
 from dragon_ms import runtime
-from dragon_ms.config import Config, load_config
+from dragon_ms.config import Config
 from dragon_ms.data.samples import SampleRules
-from dragon_ms.errors import DragonError
 from dragon_ms.model.init import initial_weight
 from dragon_ms.parallel import World
 
 
-def train_briefly(config: Config, steps: int) -> None:
+def peak_memory(config: Config, steps: int) -> tuple[int, int]:
+    """The bytes that were reserved, and those that were in use."""
+    with suppress(OSError):  # if the machine runs out of memory, this process is the one to go
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    _train_briefly(config, steps)
+    if config.context.device_target == "CPU":  # not ru_maxrss, which starts at the parent's size
+        resident = 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+        return resident, resident
+    ms = runtime.import_mindspore()
+    return ms.runtime.max_memory_reserved(), ms.runtime.max_memory_allocated()
+
+
+def _train_briefly(config: Config, steps: int) -> None:
     """Fresh weights fire the most neurons, so they bound the memory of the sparse operators."""
     runtime.configure(config.context)
     from dragon_ms.train.step import make_step
@@ -31,29 +40,3 @@ def train_briefly(config: Config, steps: int) -> None:
         step(batch, number, 0.0)
     if config.do_eval:
         step.evaluate(batch)
-
-
-def peak_memory(device: str) -> dict[str, float]:
-    if device == "CPU":  # not ru_maxrss, which starts at the parent's size
-        kibibytes = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]
-        reserved = in_use = 1024 * int(kibibytes)
-    else:
-        ms = runtime.import_mindspore()
-        reserved, in_use = ms.runtime.max_memory_reserved(), ms.runtime.max_memory_allocated()
-    return {"reserved_mb": round(reserved / 2**20, 1), "in_use_mb": round(in_use / 2**20, 1)}
-
-
-def main(folder: Path, steps: int) -> None:
-    with suppress(OSError):  # if the machine runs out of memory, this process is the one to go
-        Path("/proc/self/oom_score_adj").write_text("1000")
-    try:
-        config = load_config(folder / "job.yaml")
-        train_briefly(config, steps)
-        result = json.dumps(peak_memory(config.context.device_target))
-    except DragonError as error:
-        result = json.dumps({"mistake": str(error)})
-    (folder / "result.json").write_text(result)
-
-
-if __name__ == "__main__":
-    main(Path(sys.argv[1]), int(sys.argv[2]))

@@ -10,7 +10,7 @@ from dragon_ms.inference.evaluation import summarise
 from dragon_ms.inference.generation import Generator, show_texts
 from dragon_ms.inference.loading import instantiate, tokenizer_of
 from dragon_ms.parallel import World
-from dragon_ms.parallel.launch import Launch
+from dragon_ms.runtime.launch import Launch
 from dragon_ms.train.folder import together
 from dragon_ms.train.log import RunLog
 from dragon_ms.train.loop import validation_scores

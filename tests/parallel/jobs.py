@@ -95,6 +95,12 @@ def without_layout(words):
     return "+".join(word for word in words.split("+") if word in JOB_WORDS)
 
 
+def worker_variables(rank, size):
+    """What `msrun` sets for a worker of a job on one node."""
+    numbers = dict.fromkeys(("RANK_ID", "MS_NODE_ID", "DEVICE_ID"), str(rank)) | {"MS_WORKER_NUM": str(size)}
+    return numbers | {"MS_ROLE": "MS_WORKER", "MS_SCHED_HOST": "127.0.0.1", "MS_SCHED_PORT": "8118"}
+
+
 def train(config, **environment):
     """Runs the job on as many CPU ranks as its layout has."""
     logs = config.output_dir.with_suffix(".logs")

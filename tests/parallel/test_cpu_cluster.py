@@ -12,7 +12,8 @@ from dragon_ms.parallel import World
 from dragon_ms.parallel.cpu_cluster.processes import rank_tasks, run_together
 from dragon_ms.parallel.cpu_cluster.sockets import ClusterError
 from dragon_ms.parallel.cpu_cluster.transport import Transport
-from dragon_ms.parallel.launch import Launch
+from dragon_ms.runtime.child import ChildError
+from dragon_ms.runtime.launch import Launch
 
 PATIENT, IMPATIENT = 120, 0.3
 
@@ -91,5 +92,5 @@ def fail_before_joining(how):
 
 @pytest.mark.parametrize(("how", "message"), [("killed", "rank 1 ended with signal 9"), ("refusing", "a mistake")])
 def test_the_first_failure_ends_the_ranks_that_wait_for_it(how, message, tmp_path):
-    with pytest.raises((ClusterError, ConfigError), match=message):
+    with pytest.raises((ChildError, ConfigError), match=message):
         on_ranks(partial(fail_before_joining, how), 2, tmp_path)

@@ -1,12 +1,14 @@
 """Layouts by MindFormers' rules, and the refusal of those that cannot run."""
 
+from ctypes.util import find_library
+
 import pytest
 
 from dragon_ms.errors import ConfigError
 from dragon_ms.parallel.layout import Layout, Place
 from dragon_ms.parallel.pipeline import Partition
 from dragon_ms.parallel.placement import Placement
-from tests.parallel.jobs import MESH, MODEL, ROOT, SCHEDULE, job
+from tests.parallel.jobs import MESH, MODEL, ROOT, SCHEDULE, job, worker_variables
 
 
 def test_chunks_alternate_between_stages_and_recompute_takes_the_first_layers_of_each():
@@ -75,11 +77,11 @@ def test_a_layout_that_cannot_run_is_refused_with_one_that_can(words, keys, work
         Layout.from_config(job(words, **keys), workers)
 
 
-def test_a_worker_without_an_npu_points_to_the_rehearsal(dragon, monkeypatch, tmp_path):
-    monkeypatch.setattr("dragon_ms.runtime._DEVICE_FILES", {"Ascend": (str(tmp_path / "absent"),)})
-    monkeypatch.setenv("MS_WORKER_NUM", "8")
-    monkeypatch.setenv("RANK_ID", "5")
+@pytest.mark.skipif(find_library("ascendcl"), reason="this machine has CANN")
+def test_a_worker_without_an_npu_points_to_the_rehearsal(dragon, monkeypatch):
+    for name, value in worker_variables(rank=5, size=8).items():
+        monkeypatch.setenv(name, value)
     status, _, error = dragon("train", "--config", ROOT / "configs/ascend/pretrain.yaml")
     assert status == 2
-    assert "no Ascend NPU" in error
+    assert "no Ascend NPU (libascendcl.so: cannot open" in error
     assert "dragon rehearse" in error

@@ -9,7 +9,8 @@ import pytest
 from dragon_ms import runtime
 from dragon_ms.parallel import World
 from dragon_ms.parallel.compiled_graph import read_graph
-from dragon_ms.parallel.cpu_cluster.processes import Task, run_together
+from dragon_ms.parallel.cpu_cluster.processes import run_together
+from dragon_ms.runtime.child import Task
 from dragon_ms.train.planning.stage import dry_environment
 from tests.parallel.jobs import job, rare
 

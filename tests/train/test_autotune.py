@@ -39,7 +39,9 @@ def test_a_failed_probe_is_a_miss_and_a_resume_keeps_the_choice(train, dragon, j
         4: Probe(4, "probe_failed"),
         3: Probe(3, "over_target", 120, 110),
     }
-    monkeypatch.setattr(autotune, "run_probe", lambda config, size: probes.pop(size))  # each can be asked only once
+    monkeypatch.setattr(
+        autotune, "run_probe", lambda config, size, rank: probes.pop(size)
+    )  # each can be asked only once
     flags = ("--batch_size", 64, *flags_of(training={**tuned(100), "target_effective_batch_size": 2}))
     train("unbroken")
     interrupt_after(monkeypatch, (2, 5))
@@ -65,7 +67,7 @@ def test_a_failed_probe_is_a_miss_and_a_resume_keeps_the_choice(train, dragon, j
 
 
 def test_a_launch_that_saved_nothing_is_tuned_again_for_another_target(train, job, monkeypatch):
-    def probe(config, size):
+    def probe(config, size, rank):
         return Probe(
             size, "fit" if 40 * size <= config.training.startup_autotune.target_device_memory_mb else "over_target"
         )
@@ -83,7 +85,7 @@ def test_the_fullest_replica_decides(monkeypatch):
             is_over = isinstance(value, Probe) and value.batch_size > 3
             return [value, value._replace(status="over_target") if is_over else value]
 
-    monkeypatch.setattr(autotune, "run_probe", lambda config, size: Probe(size, "fit", 50, 50))
+    monkeypatch.setattr(autotune, "run_probe", lambda config, size, rank: Probe(size, "fit", 50, 50))
     config = tiny_config({"training": tuned(100, max_batch_size=8)})
 
     assert autotune.tune(config, WithAFullerPeer())["resolved_batch_size"] == 3
@@ -100,17 +102,23 @@ def test_a_probe_that_the_system_kills_ends_nothing_else(shared_step, tmp_path, 
     (tmp_path / "python").chmod(0o700)
     monkeypatch.setattr(sys, "executable", str(tmp_path / "python"))
 
-    probe = run_probe(tiny_config({"training": tuned(1000)}, vocab_size=16), 2)
+    probe = run_probe(tiny_config({"training": tuned(1000), "output_dir": str(tmp_path)}, vocab_size=16), 2)
 
-    assert str(probe) == "batch_size 2: probe_failed (exit status -9: out of memory)"
+    log = tmp_path / "log/rank_0/autotune_batch_2.log"
+    assert str(probe) == f"batch_size 2: probe_failed (it ended with signal 9 (as when memory runs out); see {log})"
+    assert log.read_text() == "out of memory\n"
 
 
 @pytest.mark.slow
-def test_real_probes_find_the_batch_that_fits(shared_step):
+def test_real_probes_find_the_batch_that_fits(shared_step, tmp_path):
     def job_within(target):
         training = tuned(target, min_batch_size=4, max_batch_size=64, binary_search=False)
         return tiny_config(
-            {"training": training}, vocab_size=16, latent_total=8192, seq_length=256, fused_kernels=False
+            {"training": training, "output_dir": str(tmp_path)},
+            vocab_size=16,
+            latent_total=8192,
+            seq_length=256,
+            fused_kernels=False,
         )
 
     small, large = (run_probe(job_within(10**6), size) for size in (1, 4))

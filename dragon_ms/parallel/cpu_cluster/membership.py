@@ -12,8 +12,8 @@ from functools import cache
 from dragon_ms.errors import ConfigError
 from dragon_ms.parallel.cpu_cluster import build
 from dragon_ms.parallel.cpu_cluster.transport import Transport
-from dragon_ms.parallel.launch import number_in
 from dragon_ms.parallel.world import World
+from dragon_ms.runtime.launch import number_in
 
 DEFAULT_TIMEOUT_SECONDS = 600
 

@@ -13,10 +13,11 @@ from dragon_ms.checkpoint.store import CHECKPOINT_FOLDER
 from dragon_ms.config import Config
 from dragon_ms.model.capacity import machine_bytes
 from dragon_ms.parallel import World
-from dragon_ms.parallel.cpu_cluster.processes import Task, run_together
+from dragon_ms.parallel.cpu_cluster.processes import run_together
 from dragon_ms.parallel.job import is_partitioned
 from dragon_ms.parallel.layout import Layout
 from dragon_ms.parallel.strategy_folder import describe_strategies, strategy_file
+from dragon_ms.runtime.child import Task
 from dragon_ms.train import folder
 from dragon_ms.train.manifest import build_manifest, write_manifest
 from dragon_ms.train.planning.settings import without_data

@@ -15,9 +15,10 @@ from dragon_ms.config import Config, parse_config
 from dragon_ms.errors import ConfigError
 from dragon_ms.model.capacity import machine_bytes
 from dragon_ms.model.miniature import miniature
-from dragon_ms.parallel.cpu_cluster.processes import Task, rank_tasks, run_together
+from dragon_ms.parallel.cpu_cluster.processes import rank_tasks, run_together
 from dragon_ms.parallel.job import is_partitioned
 from dragon_ms.parallel.layout import Layout
+from dragon_ms.runtime.child import Task
 from dragon_ms.train.metrics import read_metrics
 from dragon_ms.train.planning.settings import fused_kernels, without_data
 from dragon_ms.train.run import run

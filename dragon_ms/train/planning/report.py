@@ -8,7 +8,7 @@ from typing import Any
 from dragon_ms.config import Config
 from dragon_ms.model.flops import training_flops_per_token
 from dragon_ms.model.weights import parameter_count, weight_specs
-from dragon_ms.parallel.launch import Launch
+from dragon_ms.runtime.launch import Launch
 from dragon_ms.train.planning.job_plan import Plan, make_plan
 from dragon_ms.train.planning.stage import StagePlan
 

@@ -3,26 +3,35 @@
 import os
 import sys
 from importlib import import_module
-from pathlib import Path
 from typing import Any
 
 from dragon_ms.config.run import ContextSettings
 from dragon_ms.errors import ConfigError
+from dragon_ms.runtime.child import cause_of, child_environment
+from dragon_ms.runtime.device import INSTEAD, NEEDS, Device, find_device
+from dragon_ms.runtime.launch import Launch, forget_other_jobs
 
-_DEVICE_FILES = {"Ascend": ("/dev/davinci_manager",), "GPU": ("/dev/nvidiactl", "/dev/dxg")}
-_INSTEAD = (
-    "To check the job on this machine, run `dragon rehearse --config FILE`; to run it here, add `--device_target CPU`."
-)
+__all__ = [
+    "ALL_FREE_MEMORY",
+    "check_device",
+    "child_environment",
+    "choose",
+    "configure",
+    "device_of",
+    "import_mindspore",
+]
+
 _CALL_DEPTH = 10_000  # a loop over the weights nests a few calls for each, and a deep Transformer has hundreds
 ALL_FREE_MEMORY = "1024GB"  # MindSpore's default. It refuses any other size that is more than the device has free
-_LAUNCH_PREFIXES = ("MS_ROLE", "MS_SCHED", "MS_WORKER", "MS_NODE", "MS_SERVER", "RANK_", "OMPI_", "DRAGON_CLUSTER_JOB")
 _chosen = ContextSettings()
 _configured: ContextSettings | None = None
 
 
 def import_mindspore() -> Any:
     """MindSpore imports Triton wherever that is installed, at a cost of 48 MB, so it is hidden for the moment."""
-    os.environ.setdefault("GLOG_v", "3")  # errors only
+    forget_other_jobs()
+    if _chosen.device_target == "CPU":  # a device's warnings stay: they tell of a CANN or a CUDA that does not match
+        os.environ.setdefault("GLOG_v", "3")
     hides_triton = "triton" not in sys.modules
     if hides_triton:
         sys.modules["triton"] = None  # type: ignore[assignment]
@@ -33,24 +42,22 @@ def import_mindspore() -> Any:
             del sys.modules["triton"]
 
 
-def child_environment() -> dict[str, str]:
-    """For a process that works alone: without the launcher's variables, and able to import this very package."""
-    own = {name: value for name, value in os.environ.items() if not name.startswith(_LAUNCH_PREFIXES)}
-    return own | {"PYTHONPATH": os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), own.get("PYTHONPATH")]))}
+def check_device(target: str, device_id: int = 0) -> Device | None:
+    """Refuses a device that is absent, without the seconds that importing MindSpore takes. A CPU gives None."""
+    if target == "CPU":
+        return None
+    return find_device(target, _device_number(device_id))
 
 
-def check_device(target: str) -> None:
-    """Refuses a device whose driver is absent, without the seconds that importing MindSpore takes."""
-    files = _DEVICE_FILES.get(target)
-    if files and not any(Path(file).exists() for file in files):
-        kind = "Ascend NPU" if target == "Ascend" else target
-        raise ConfigError(f"device_target is {target}, but this machine has no {kind} (no {files[0]}).\n{_INSTEAD}")
+def device_of(context: ContextSettings) -> Device | None:
+    """This process's accelerator, before the job took any of its memory."""
+    return check_device(context.device_target, context.device_id)
 
 
 def choose(context: ContextSettings) -> None:
     """Checks the device and keeps the settings for `configure`, so that other mistakes can be reported before that."""
     global _chosen
-    check_device(context.device_target)
+    device_of(context)
     _chosen = context
 
 
@@ -75,17 +82,24 @@ def configure(context: ContextSettings | None = None) -> None:
     _configured = context
 
 
+def _device_number(device_id: int) -> int:
+    given = Launch.from_environment().device
+    return device_id if given is None else given
+
+
 def _set_device(ms: Any, context: ContextSettings) -> None:
-    target = context.device_target
-    if target == "CPU":
+    target, device = context.device_target, device_of(context)
+    if device is None:
         if ms.get_context("device_target") != target:  # MindSpore refuses even a repeat once an operator has run
             ms.set_device(target)
         return
     try:
-        # Under msrun each worker's device follows from its rank.
-        ms.set_device(target, None if "MS_ROLE" in os.environ else context.device_id)
+        # msrun's workers agree on their devices as they join.
+        ms.set_device(target, None if Launch.from_environment().rendezvous else _device_number(context.device_id))
     except (RuntimeError, ValueError) as error:
-        cause = str(error).strip().splitlines()[0]
-        raise ConfigError(f"device_target is {target}, but MindSpore cannot use it: {cause}\n{_INSTEAD}") from error
-    size = context.max_device_memory if "max_device_memory" in context.model_fields_set else ALL_FREE_MEMORY
+        raise ConfigError(
+            f"device_target is {target}, but MindSpore cannot use it: {cause_of(error)}\n{NEEDS[target]}\n{INSTEAD}"
+        ) from error
+    is_limited = "max_device_memory" in context.model_fields_set and context.max_device_bytes <= device.free_bytes
+    size = context.max_device_memory if is_limited else ALL_FREE_MEMORY
     ms.runtime.set_memory(max_size=size, optimize_level=context.memory_optimize_level)
