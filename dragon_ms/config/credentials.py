@@ -1,21 +1,22 @@
-"""Keeps the secrets in a URL out of the files that a run writes."""
+"""Keeps a URL out of the files and logs that a run writes: any part beyond its host may be a secret."""
 
+import hashlib
 import re
-import zlib
 
-_LOGIN = re.compile(r"^([^/?#]*//)?[^/?#]*@")
-_SECRET_NAME = "token|key|secret|sig|auth(?!ors?\\b)|pass|pwd|credential|jwt|session|(?<!en)code|hmac"
-_SECRET_PARAMETER = re.compile(rf"[^=]*({_SECRET_NAME})[^=]*=.*|[^=]{{16,}}=*", re.I | re.S)
+_ORIGIN = re.compile(r"(https?://)(?:[^/?#]*@)?((?:[\w.-]+|\[[\da-f:]+\])(?::\d+)?)(?=[/?#]|$)", re.IGNORECASE)
+_REDACTED = re.compile(r"(https?://[^/?#@]+/)?#sha256=[\da-f]{32}", re.IGNORECASE)
 
 
-def without_credentials(url: str) -> str:
-    """Less `user:password@`, the parameters that are named like secrets, and long ones without a name.
+def redacted(url: str) -> str:
+    """The host, and a digest of the address. That leaves out the login, or a password could be guessed from it."""
+    if is_redacted(url):
+        return url
+    origin = _ORIGIN.match(url)
+    host, rest = (f"{origin[1]}{origin[2]}/", url[origin.end() :]) if origin else ("", url)
+    digest = hashlib.sha256((host + rest).encode(errors="replace")).hexdigest()[:32]
+    # Before a later @, what looks like the host may be the start of a login with a slash in it.
+    return f"{'' if '@' in rest else host}#sha256={digest}"
 
-    Such a parameter may also choose the file, so 16 bits of a checksum tell the shortened URLs apart.
-    """
-    whole, mark, fragment = _LOGIN.sub(r"\1", url).partition("#")
-    address, _, query = whole.partition("?")
-    kept = "&".join(parameter for parameter in query.split("&") if not _SECRET_PARAMETER.fullmatch(parameter))
-    if kept == query:
-        return whole + mark + fragment
-    return f"{address}{'?' * bool(kept)}{kept}#{zlib.crc32(query.encode(errors='replace')) & 0xFFFF:04x}"
+
+def is_redacted(url: str) -> bool:
+    return bool(_REDACTED.fullmatch(url))

@@ -17,7 +17,7 @@ from pydantic import (
     model_validator,
 )
 
-from dragon_ms.config.credentials import without_credentials
+from dragon_ms.config.credentials import redacted
 from dragon_ms.config.section import (
     BadKey,
     Count,
@@ -80,8 +80,8 @@ class TextDataLoader(Section):
     """Encoding of files without a byte-order mark. Unset: UTF-8, or UTF-16 where that is plain to see."""
     normalize_newlines: bool = False
     """Turns CRLF and CR into LF."""
-    url: str | None = None
-    """`shakespeare`: where to download it from. A login, and parameters named like secrets, are never stored."""
+    url: str | None = Field(default=None, repr=False)
+    """`shakespeare`: where to download it from. A run stores only its host and a digest."""
     cache_dir: OptionalPath = None
     """Folder of downloads and tokenised copies."""
     train_split_ratio: Annotated[float, Field(gt=0, le=1)] | None = None
@@ -120,9 +120,9 @@ class TextDataLoader(Section):
         return self.seq_length
 
     @field_serializer("url")
-    def _hide_credentials(self, url: str | None, info: SerializationInfo) -> str | None:
+    def _redact(self, url: str | None, info: SerializationInfo) -> str | None:
         # The stated keys alone are dumped to make a changed copy, which must still download. Files get every key.
-        return url if url is None or info.exclude_unset else without_credentials(url)
+        return url if url is None or info.exclude_unset else redacted(url)
 
     def unused(self) -> Iterable[str]:
         return dict.fromkeys([*self._unused_by_source(), *self._outranked()])

@@ -16,9 +16,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import platformdirs
 from filelock import FileLock
 
 from dragon_ms.config.paths import expand_home
+from dragon_ms.data.mapped import map_array
 from dragon_ms.errors import DataError
 
 logger = logging.getLogger(__name__)
@@ -40,9 +42,7 @@ def file_stamp(path: Path) -> list[Any]:
 
 def default_cache_dir() -> Path:
     """The root of all that is cached for this user. It need not exist yet."""
-    if chosen := os.environ.get("DRAGON_CACHE_DIR"):
-        return expand_home(chosen)
-    return expand_home(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "dragon_ms"
+    return expand_home(os.environ.get("DRAGON_CACHE_DIR") or platformdirs.user_cache_dir("dragon_ms"))
 
 
 class Cache:
@@ -80,7 +80,7 @@ class Cache:
                 np.save(folder / f"{name}.npy", array)
 
         files = self.entry(kind, key, save).glob("*.npy")
-        return {file.stem: np.asarray(np.load(file, mmap_mode="r")) for file in files}
+        return {file.stem: map_array(file) for file in files}
 
     def _writable_folder(self) -> Path:
         for root in (self.folder, default_cache_dir()):

@@ -3,17 +3,18 @@
 import fnmatch
 import os
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from dragon_ms.config.data import TextDataLoader
 from dragon_ms.config.paths import expand_home
+from dragon_ms.data.download import patiently, rate_limit_of
 from dragon_ms.data.input_files import Format, format_of_name
 from dragon_ms.errors import DataError
 
+T = TypeVar("T")
 _ALL_FILES = {"train_files": (), "auto_discover_train_files": True}
 PRESETS: dict[str, dict[str, Any]] = {
     "deep_math": {
@@ -59,14 +60,11 @@ class Repository:
         self.format: Format = settings.format or "jsonl"
         folder = expand_home(self._name)
         self.folder = folder if folder.is_dir() else None
+        self.discovers = settings.auto_discover_train_files and not settings.train_files
+        self.train_patterns = ("train.jsonl",) if settings.train_files is None else settings.train_files
 
     def train_files(self) -> Iterator[Path]:
-        settings = self._settings
-        if not settings.train_files and settings.auto_discover_train_files:
-            return map(self._fetch, self._discover())
-        return map(
-            self._fetch, self._expand(("train.jsonl",) if settings.train_files is None else settings.train_files)
-        )
+        return map(self._fetch, self._discover() if self.discovers else self._expand(self.train_patterns))
 
     def validation_files(self) -> Iterator[Path]:
         return map(self._fetch, self._expand(self._settings.validation_files))
@@ -85,7 +83,7 @@ class Repository:
             if not matches:
                 raise DataError(f"No file of {self._name} matches {pattern}. {self._what_it_has()}")
             names += matches
-        return names
+        return list(dict.fromkeys(names))  # a file that two patterns match is read once
 
     def _what_it_has(self) -> str:
         return f"It has: {', '.join(self._listing[:10]) or 'nothing'}. Set format and train_files to match."
@@ -95,8 +93,8 @@ class Repository:
         if self.folder:
             files = (file.relative_to(self.folder) for file in self.folder.rglob("*") if file.is_file())
             return sorted(file.as_posix() for file in files if not any(part[0] == "." for part in file.parts))
-        with self._hub() as api:
-            return sorted(api.list_repo_files(self._name, repo_type="dataset", revision=self._settings.revision))
+        place = {"repo_type": "dataset", "revision": self._settings.revision}
+        return sorted(self._ask("its file list", lambda api: api.list_repo_files(self._name, **place)))
 
     def _fetch(self, name: str) -> Path:
         if self.folder:
@@ -105,17 +103,16 @@ class Repository:
             return self.folder / name
         settings = self._settings
         downloads = settings.cache_dir and settings.cache_dir / "hub"
-        with self._hub(name) as api:
-            place = {"repo_type": "dataset", "revision": settings.revision, "cache_dir": downloads}
-            return Path(api.hf_hub_download(self._name, name, **place))
+        place = {"repo_type": "dataset", "revision": settings.revision, "cache_dir": downloads}
+        return Path(self._ask(name, lambda api: api.hf_hub_download(self._name, name, **place)))
 
-    @contextmanager
-    def _hub(self, file: str = "its file list") -> Iterator[Any]:
+    def _ask(self, file: str, request: Callable[[Any], T]) -> T:
         from huggingface_hub import HfApi, errors
 
         token = self._settings.token
+        api = HfApi(os.environ.get("HF_ENDPOINT"), token and token.get_secret_value())
         try:
-            yield HfApi(os.environ.get("HF_ENDPOINT"), token and token.get_secret_value())
+            return patiently(lambda: request(api))
         except errors.RepositoryNotFoundError as error:
             raise DataError(
                 f"The dataset {self._name} does not exist, or is private or gated. Check repo_id, and set HF_TOKEN."
@@ -127,6 +124,11 @@ class Repository:
         except (OSError, ValueError) as error:
             if isinstance(error, errors.EntryNotFoundError) and not isinstance(error, errors.LocalEntryNotFoundError):
                 raise DataError(f"{self._name} has no file {file}. {self._what_it_has()}") from error
+            if rate_limit_of(error) is not None:
+                raise DataError(
+                    f"The Hub keeps refusing {file} of {self._name} with 429, too many requests. "
+                    "Try again later, or set HF_TOKEN, which raises the limit."
+                ) from error
             raise DataError(
                 f"Cannot download {file} from {self._name}: {str(error).splitlines()[0]}\n"
                 "Without a network, set repo_id to a folder that holds the dataset's files."

@@ -6,7 +6,6 @@ first sequence and the count of sequences (int64). Everything is little-endian.
 
 import hashlib
 import json
-import mmap
 import shlex
 import struct
 from dataclasses import asdict, dataclass
@@ -16,6 +15,7 @@ import numpy as np
 
 from dragon_ms.config.paths import expand_home
 from dragon_ms.data.cache import Cache, file_stamp
+from dragon_ms.data.mapped import map_bytes
 from dragon_ms.errors import DataError
 
 MAGIC = b"MMIDIDX\0\0"
@@ -25,6 +25,7 @@ TYPE_OF_CODE = {1: "uint8", 2: "int8", 3: "int16", 4: "int32", 5: "int64", 8: "u
 CODE_OF_TYPE = {name: code for code, name in TYPE_OF_CODE.items()}
 SEQUENCES_AT_ONCE = 1 << 20
 
+_EOD_FILE = "corpus.json"
 _BLOCK_BYTES = 1 << 18
 _MOST_BLOCKS = 512
 _QUICK_SURVEY_BYTES = 1 << 23
@@ -39,6 +40,20 @@ def strip_extension(path: str | Path) -> Path:
 def tokenizer_folder(prefix: str | Path) -> Path:
     """Where `dragon preprocess` leaves the tokenizer that made a corpus."""
     return Path(f"{prefix}.tokenizer")
+
+
+def record_eod(prefix: str | Path, eod: int | None) -> None:
+    """Notes beside a corpus's tokenizer which id ends its documents: that need not be the tokenizer's EOS."""
+    (tokenizer_folder(prefix) / _EOD_FILE).write_text(json.dumps({"eod": eod}) + "\n")
+
+
+def recorded_eod(prefix: str | Path) -> int | None:
+    path = tokenizer_folder(prefix) / _EOD_FILE
+    try:
+        eod = json.loads(path.read_bytes())["eod"] if path.exists() else None
+        return None if eod is None else int(eod)
+    except (OSError, ValueError, LookupError, TypeError) as error:
+        raise DataError(f"Cannot read {path}. Remove it, and set data_loader.config.eod.") from error
 
 
 @dataclass(frozen=True)
@@ -115,7 +130,7 @@ class IndexedCorpus:
     def _read_header(self) -> tuple[np.dtype, int, int]:
         if self._index[: len(MAGIC)] != MAGIC or len(self._index) < HEADER.size:
             raise DataError(
-                f"{self.idx_path} is not a Megatron index: it starts with {self._index[: len(MAGIC)]!r}, "
+                f"{self.idx_path} is not a Megatron index: it starts with {bytes(self._index[: len(MAGIC)])!r}, "
                 f"not with a whole {MAGIC[:7].decode()} header. Build the corpus with `dragon preprocess`."
             )
         _, version, code, sequences, document_entries = HEADER.unpack_from(self._index)
@@ -143,10 +158,9 @@ class IndexedCorpus:
             )
         return np.frombuffer(contents, self.dtype)
 
-    def _map(self, path: Path) -> mmap.mmap | bytes:
+    def _map(self, path: Path) -> memoryview:
         try:
-            with path.open("rb") as file:
-                return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if path.stat().st_size else b""
+            return map_bytes(path)
         except FileNotFoundError:
             raise DataError(f"There is no corpus file {path}.\n{self._advice()}") from None
         except OSError as error:

@@ -1,21 +1,18 @@
 """Where a `TextDataLoader` finds its files, and the rules by which they become documents."""
 
-import base64
 import hashlib
 import itertools
 import shutil
-import urllib.parse
-import urllib.request
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass, field, replace
-from http.client import HTTPException, InvalidURL
 from pathlib import Path
 from typing import Any
 
-from dragon_ms.config.credentials import without_credentials
+from dragon_ms.config.credentials import is_redacted, redacted
 from dragon_ms.config.data import TextDataLoader
 from dragon_ms.data.cache import Cache, file_stamp
 from dragon_ms.data.documents import Chunk, DocumentRules, read_chunks, read_texts
+from dragon_ms.data.download import download
 from dragon_ms.data.hub import Repository, with_preset
 from dragon_ms.data.input_files import format_of_name, list_files
 from dragon_ms.data.records import ReadOptions
@@ -23,8 +20,6 @@ from dragon_ms.errors import DataError
 
 SHAKESPEARE_FILE = "tinyshakespeare.txt"
 SHAKESPEARE_URL = "https://raw.githubusercontent.com/karpathy/char-rnn/master/data/tinyshakespeare/input.txt"
-NORMALIZED_RECORDS = "normalized records"
-"""Marks cache keys and runs. The first release, which has no such mark, left the line ends of records alone."""
 
 _QUICK_DIGEST_BYTES = 1 << 26
 
@@ -44,12 +39,7 @@ class Source:
 
     @property
     def key(self) -> list[Any]:
-        key = [self.contents_key, asdict(self.options), asdict(self.rules), self.max_records]
-        return [*key, NORMALIZED_RECORDS] if self.normalizes_records else key
-
-    @property
-    def normalizes_records(self) -> bool:
-        return self.options.normalizes_records(self.options.format)
+        return [self.contents_key, asdict(self.options), asdict(self.rules), self.max_records]
 
     def chunks(self, validation: bool = False) -> Iterator[Chunk]:
         files = (self.validation_files or list)() if validation else self.train_files()
@@ -65,14 +55,6 @@ def open_source(settings: TextDataLoader, cache: Cache) -> Source:
     if settings.source == "shakespeare":
         return _of_files("shakespeare", [_shakespeare(settings.url or SHAKESPEARE_URL, cache)])
     return _local_text(settings) if settings.source == "local_text" else _hub(with_preset(settings))
-
-
-def with_records_as_stored(settings: TextDataLoader) -> TextDataLoader:
-    """Without `normalize_newlines`, where that acts on parsed records."""
-    file_format = with_preset(settings).format or ("text" if settings.source == "local_text" else "jsonl")
-    if ReadOptions(normalize_newlines=settings.normalize_newlines).normalizes_records(file_format):
-        return settings.replace(normalize_newlines=False)
-    return settings
 
 
 def _of_files(name: str, files: list[Path]) -> Source:
@@ -125,6 +107,8 @@ def _hub(settings: TextDataLoader) -> Source:
         key = [_contents_key(list(files)) for files in (repository.train_files(), repository.validation_files())]
     else:  # the first download is kept, so a run resumes without the network, and on the same data
         key = [settings.repo_id, settings.revision, settings.train_files, settings.validation_files]
+        if repository.discovers != (settings.train_files == ()):  # an empty list means discovery unless marked
+            key.append(repository.discovers)
     return Source(
         name=str(settings.repo_id),
         contents_key=key,
@@ -156,34 +140,20 @@ def _shakespeare(url: str, cache: Cache) -> Path:
     placed = cache.folder / SHAKESPEARE_FILE
     if placed.exists():
         return placed
-    public_url = without_credentials(url)
 
-    def download(folder: Path) -> None:
-        try:
-            with _open_url(url) as response, (folder / SHAKESPEARE_FILE).open("wb") as file:
-                shutil.copyfileobj(response, file)
-                if getattr(response, "length", None):
-                    raise HTTPException("the connection closed early")
-        except (OSError, HTTPException, ValueError) as error:
-            is_malformed = isinstance(error, ValueError | InvalidURL)  # their messages quote the URL
-            reason = "it is not a valid URL" if is_malformed else getattr(error, "reason", error)
+    def fetch(folder: Path) -> None:
+        advice = f"Put the file at {placed}, or use source: python_docs, which needs no network."
+        if stored := cache.find("texts", url):  # where a run whose config.yaml holds this URL left its download
+            shutil.copyfile(stored / SHAKESPEARE_FILE, folder / SHAKESPEARE_FILE)
+        elif is_redacted(url):
             raise DataError(
-                f"Cannot download {public_url}: {reason}. Put the file at {placed}, "
-                "or use source: python_docs, which needs no network."
-            ) from (None if is_malformed else error)
+                f"The download from {url} is not in the cache, and a run folder keeps only a digest of its URL. "
+                f"Set data_loader.url again. Or: {advice}"
+            )
+        else:
+            try:
+                download(url, folder / SHAKESPEARE_FILE)
+            except DataError as error:
+                raise DataError(f"{error} {advice}") from None
 
-    text = cache.entry("texts", url, download) / SHAKESPEARE_FILE
-    if public_url != url:  # a run's config.yaml names this one, and must resume
-        cache.entry("texts", public_url, lambda folder: shutil.copyfile(text, folder / SHAKESPEARE_FILE))
-    return text
-
-
-def _open_url(url: str) -> Any:
-    """urllib would take `user:password@` for part of the host's name."""
-    login, at, _ = urllib.parse.urlsplit(url).netloc.rpartition("@")
-    request = urllib.request.Request(url.replace(login + at, "", 1))
-    if at:
-        user, _, password = login.partition(":")
-        encoded = base64.b64encode(urllib.parse.unquote_to_bytes(f"{user}:{password}")).decode()
-        request.add_unredirected_header("Authorization", f"Basic {encoded}")
-    return urllib.request.urlopen(request, timeout=30)
+    return cache.entry("texts", redacted(url), fetch) / SHAKESPEARE_FILE

@@ -15,7 +15,7 @@ from dragon_ms.data.indexed_writer import CorpusWriter, dtype_for
 from dragon_ms.data.loader import VALIDATION_TOKENS, Loader, Phase
 from dragon_ms.data.preprocess import write_documents
 from dragon_ms.data.samples import SampleRules, Samples
-from dragon_ms.data.sources import NORMALIZED_RECORDS, Source
+from dragon_ms.data.sources import Source
 from dragon_ms.data.tokenizers import Tokenizer
 from dragon_ms.data.windows import RandomWindows, SpreadWindows, StreamWindows
 from dragon_ms.errors import ConfigError, DataError
@@ -89,7 +89,6 @@ class TextLoader(Loader):
             "training tokens": self._train_tokens(),
             "seed": self._seed,
             "seq_length": self._rules.seq_length,
-            **({NORMALIZED_RECORDS: True} if self._source.normalizes_records else {}),
         }
 
     def _train_span(self) -> np.ndarray:

@@ -23,7 +23,7 @@ from dragon_ms.data.loader import PHASES, Loader, Phase
 from dragon_ms.data.megatron import MegatronLoader
 from dragon_ms.data.mock import MockLoader
 from dragon_ms.data.samples import SampleRules, Samples
-from dragon_ms.data.sources import NORMALIZED_RECORDS, open_source, with_records_as_stored
+from dragon_ms.data.sources import open_source
 from dragon_ms.data.text import TextLoader
 from dragon_ms.data.tokenizers import Tokenizer
 from dragon_ms.data.tokenizers.byte import BYTES
@@ -53,7 +53,7 @@ class TrainingData:
         changes = [
             f"the {key} differ" if key == "corpus contents" else f"{key} was {saved_identity.get(key)}, and is {value}"
             for key, value in self.identity.items()
-            if saved_identity.get(key) != value and key != NORMALIZED_RECORDS  # the contents show if it mattered
+            if saved_identity.get(key) != value
         ]
         if changes:
             corpora = ", ".join(corpus.name for corpus in self.train.samples.corpus_shares()[:5])
@@ -106,8 +106,6 @@ def open_data(
 
     `saved_identity` is that of a run to resume, whose data is then read as it was when the run began.
     """
-    if saved_identity is not None and not saved_identity.get(NORMALIZED_RECORDS):
-        config = _with_records_as_stored(config)
     if config.train_dataset is None:
         raise ConfigError(
             "train_dataset is missing; add one, such as {data_loader: {type: TextDataLoader, path: a.txt}}"
@@ -167,18 +165,6 @@ def build_dataset(
     if chosen is None and isinstance(settings, MockDataLoader):
         vocab_size = vocab_size or settings.vocab_size or BYTES
     return _make_loader(settings, chosen, length, vocab_size, seed)[0].samples(phase)
-
-
-def _with_records_as_stored(config: Config) -> Config:
-    """`eval_dataset` follows `train_dataset`, since a vocabulary that is fitted to each must come out the same."""
-    for section in ("train_dataset", "eval_dataset"):
-        dataset = getattr(config, section)
-        loader = dataset and dataset.data_loader
-        if not isinstance(loader, TextDataLoader) or (as_stored := with_records_as_stored(loader)) == loader:
-            break
-        logger.warning("The run began without normalize_newlines acting on the records of %s, and goes on so", section)
-        config = config.replace(**{section: dataset.replace(data_loader=as_stored)})
-    return config
 
 
 def _streams(config: Config, loader: Loader, batch_size: int) -> Samples:

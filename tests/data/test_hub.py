@@ -1,6 +1,8 @@
+import base64
 import hashlib
 import json
 import threading
+import traceback
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import huggingface_hub.constants
@@ -8,8 +10,12 @@ import huggingface_hub.utils
 import pyarrow
 import pyarrow.parquet
 import pytest
+import yaml
 
 from dragon_ms.config import dump_config, parse_config
+from dragon_ms.config.credentials import redacted
+from dragon_ms.data import open_data
+from dragon_ms.data.cache import Cache
 from dragon_ms.data.hub import PRESETS
 from dragon_ms.data.indexed import IndexedCorpus
 from dragon_ms.errors import ConfigError, DataError
@@ -28,7 +34,10 @@ class StandIn(BaseHTTPRequestHandler):
     def do_GET(self):
         files, path = self.server.files, self.path.partition("?")[0]
         name = path.partition("/resolve/main/")[2]
-        if path in ("/input.txt", "/cut.txt"):
+        self.server.requests.append((self.path, self.headers["Authorization"]))
+        if self.server.limits and (limit := self.server.limits.pop(0)) is not None:
+            self.answer(429, headers=limit)
+        elif path in ("/input.txt", "/cut.txt", "/SECRET/input.txt"):
             self.server.downloads.append(path)
             self.answer(200, b"To be, or not to be", {"Content-Length": 99} if path == "/cut.txt" else {})
         elif "/owner/poems/" not in path or self.headers["Authorization"] != f"Bearer {TOKEN}":
@@ -63,6 +72,7 @@ class StandIn(BaseHTTPRequestHandler):
 def hub(monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), StandIn) as server, monkeypatch.context() as patch:
         server.files, server.downloads, server.url = {}, [], f"http://127.0.0.1:{server.server_port}"
+        server.requests, server.limits = [], []  # the headers of a 429, or None, for each of the next requests
         for name, value in {"HF_ENDPOINT": server.url, "HF_TOKEN": "hf_wrong", "no_proxy": "127.0.0.1"}.items():
             patch.setenv(name, value)
         patch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
@@ -140,6 +150,76 @@ def test_shakespeare_is_downloaded_once_and_never_kept_in_part(hub, loader):
         with pytest.raises(DataError, match=r"closed early\. Put the file at .*tinyshakespeare\.txt"):
             opened(loader("shakespeare", url=f"{hub.url}/cut.txt"))
     assert hub.downloads == ["/input.txt", "/cut.txt", "/cut.txt"]
+
+
+def test_a_url_reaches_the_server_and_no_more_than_its_host_reaches_anything_else(hub, loader, tmp_path):
+    url = hub.url.replace("//", "//me:SECRET@") + "/SECRET/input.txt?any=SECRET"
+    config = parse_config(parse_config(settings(loader("shakespeare", url=url))).to_mapping(stated_only=True))
+    identity, stored = open_data(config).identity, dump_config(config)
+    assert f"url: {hub.url}/#sha256=" in stored and "SECRET" not in stored + repr(config)
+    assert open_data(parse_config(yaml.safe_load(stored))).identity == identity
+    assert hub.requests == [("/SECRET/input.txt?any=SECRET", f"Basic {base64.b64encode(b'me:SECRET').decode()}")]
+
+    with pytest.raises(DataError, match=r"not in the cache.*Set data_loader\.url again"):
+        opened(loader("shakespeare", url=redacted(url), cache_dir=str(tmp_path / "empty")))
+    for wrong, reason in [(url.replace("input", "gone"), "answered 401"), (url.removeprefix("http://"), "not a valid")]:
+        with pytest.raises(DataError, match=reason) as failure:
+            opened(loader("shakespeare", url=wrong))
+        assert "SECRET" not in "".join(traceback.format_exception(failure.value))
+
+
+@pytest.mark.parametrize(
+    ("url", "shown"),
+    [
+        ("https://host.invalid/SECRET", "https://host.invalid/"),
+        ("https://me:SE@CRET@host.invalid:8443?SECRET", "https://host.invalid:8443/"),
+        ("http://[::1]#SECRET", "http://[::1]/"),
+        ("https://SECRET/SECRET@host.invalid/a", ""),
+        ("https://me:SECRET", ""),
+        ("host.invalid/SECRET", ""),
+    ],
+)
+def test_a_redacted_url_is_its_host_and_a_digest(url, shown):
+    assert redacted(url).partition("#")[0] == shown
+    assert redacted(redacted(url)) == redacted(url) != redacted(f"{url}2")
+
+
+def test_a_stored_run_finds_the_download_that_it_left_under_its_url(hub, loader, tmp_path):
+    url = f"{hub.url}/a.txt#12ab"
+    Cache(tmp_path / "cache").entry("texts", url, lambda to: (to / "tinyshakespeare.txt").write_text("ab" * 9))
+    assert opened(loader("shakespeare", url=url)).identity == opened(loader("shakespeare", url=redacted(url))).identity
+    assert hub.requests == []
+
+
+@pytest.fixture
+def waits(monkeypatch):
+    seconds = []
+    monkeypatch.setattr("dragon_ms.data.download.time.sleep", seconds.append)
+    return seconds
+
+
+def test_a_429_is_retried_after_the_wait_that_it_names(hub, loader, waits):
+    hub.files = {"train.jsonl": json_lines("the training text")}
+    # The list of files, then the file's HEAD, then its GET.
+    hub.limits = [{"Retry-After": 7}, {}, None, {"RateLimit": '"resolvers";r=0;t=55'}, None, {"Retry-After": 3}]
+    opened(loader(repo_id="owner/poems", token=TOKEN, train_files="*.jsonl"))
+    hub.limits = [{"Retry-After": "Wed, 21 Oct 2015 07:28:00 GMT"}]
+    opened(loader("shakespeare", url=f"{hub.url}/input.txt"))
+    assert waits == [7, 2, 55, 3, 0]
+
+
+@pytest.mark.parametrize(("seconds", "words"), [(1, "keeps refusing train.jsonl"), (3600, "try again in 3,600 s")])
+def test_a_limit_that_does_not_lift_is_named(seconds, words, hub, loader, waits):
+    hub.limits = [{"Retry-After": seconds}] * 99
+    with pytest.raises(DataError, match=words):
+        opened(loader(repo_id="owner/poems", token=TOKEN))
+
+
+def test_switching_discovery_reads_the_other_files_and_each_once(hub, loader):
+    hub.files = {"train.jsonl": json_lines("a" * 19), "train-2.jsonl": json_lines("b" * 29)}
+    choices = [{}, {"auto_discover_train_files": True}, {"train_files": ["train.jsonl", "*.jsonl"]}]
+    runs = [opened(loader(repo_id="owner/poems", token=TOKEN, **keys)) for keys in choices]
+    assert [data.identity["training tokens"] for data in runs] == [18, 45, 45]
 
 
 WEBSCALE_FIELDS = ["pretrain_text", "domain", "persona", "question", "answer"]
