@@ -5,6 +5,7 @@ import math
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -43,6 +44,8 @@ class Run:
     step: int | None = None
     skipped_steps: int = 0
     tokens_a_step: int | None = None
+    device: str | None = None
+    """The accelerator that the speed was measured on."""
     parameters: int | None = None
     no_model: str | None = None
     """Why there are no weights to look into."""
@@ -97,18 +100,17 @@ def _add_metrics(run: Run) -> None:
             if isinstance(value := record.get(figure), int | float) and math.isfinite(value):
                 points[f"{record.get('split')}.{figure}"].extend((record["step"], value))
     run.curves = {name: Curve(*np.array(values).reshape(-1, 2).T) for name, values in points.items()}
-    run.tokens_a_step = _tokens_a_step(run.path)
+    _add_manifest(run)
     if run.tokens_a_step and (seconds := run.curves.get("train.step_seconds")) and seconds.values.min() > 0:
         run.curves["train.speed"] = Curve(seconds.steps, run.tokens_a_step / seconds.values)
 
 
-def _tokens_a_step(folder: Path) -> int | None:
-    try:
-        manifest = json.loads((folder / MANIFEST_FILE).read_bytes())
+def _add_manifest(run: Run) -> None:
+    with suppress(OSError, ValueError, LookupError, TypeError):  # the other figures are still worth seeing
+        manifest = json.loads((run.path / MANIFEST_FILE).read_bytes())
         rows = int(manifest["training_effective_batch_size"]) * int(manifest["parallel_spec"]["data_parallel_size"])
-        return rows * int(manifest["block_size"])
-    except (OSError, ValueError, LookupError, TypeError):  # the other figures are still worth seeing
-        return None
+        run.tokens_a_step = rows * int(manifest["block_size"])
+        run.device = f"{manifest['device']['chip']}, {manifest['device']['software']}"
 
 
 def _flatten(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:

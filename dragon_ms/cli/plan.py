@@ -1,4 +1,4 @@
-"""`dragon plan`: compile a job without devices or data, and print what each rank needs."""
+"""`dragon plan`: compile a job without devices, and print what each rank needs. It exits 1 if that is too much."""
 
 import argparse
 import json
@@ -11,7 +11,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the plan as JSON")
 
 
-def run(args: argparse.Namespace) -> None:
+def run(args: argparse.Namespace) -> int:
     config = load_job(args)
 
     from dragon_ms.train.planning.job_plan import make_plan
@@ -19,3 +19,4 @@ def run(args: argparse.Namespace) -> None:
 
     plan = make_plan(config)
     print(json.dumps(as_json(plan), indent=2) if args.json else "\n".join(describe(plan)))
+    return 0 if plan.fits else 1

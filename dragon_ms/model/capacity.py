@@ -10,9 +10,11 @@ from pathlib import Path
 import psutil
 
 from dragon_ms.config import Architecture, Config
+from dragon_ms.config.run import ContextSettings
 from dragon_ms.errors import ConfigError
 from dragon_ms.model.state import named_state_specs
 from dragon_ms.model.weights import parameter_count
+from dragon_ms.runtime.device import Device
 
 _FLOAT_BYTES = 4
 _HALF_BYTES = 2
@@ -40,7 +42,7 @@ def check_model_fits(settings: Architecture) -> None:
         )
 
 
-def check_training_fits(config: Config) -> None:
+def check_training_fits(config: Config, device: Device | None = None) -> None:
     """For one rank of a job: its share of the weights and optimizer state, and of one micro-batch's activations."""
     settings, mesh = config.training_model_settings, config.parallel_config
     assert settings.vocab_size
@@ -51,22 +53,27 @@ def check_training_fits(config: Config) -> None:
     # Whatever is recomputed, each layer's input is kept, and one layer's neurons exist at once.
     values_a_token = settings.n_layer * settings.n_embd + settings.inner_width
     activations = _HALF_BYTES * config.runner_config.batch_size * config.kernel_block_size * values_a_token // shares
-    on_cpu = config.context.device_target == "CPU"
-    room = machine_bytes() if on_cpu else config.context.max_device_bytes
+    room, limit = _room(config.context, device)
     if weights + activations > room:
         mend = (
             "Lower batch_size or seq_length"
             if activations > weights
             else "Lower latent_total, intermediate_size or n_embd"
         )
-        if not on_cpu and "max_device_memory" not in config.context.model_fields_set:
-            mend = f"That is its default: raise it if the device has more. {mend}"
         raise ConfigError(
             f"Training {parameters:,} parameters needs at least {_size(weights + activations)} a rank "
             f"({_size(weights)} for weights and optimizer state, {_size(activations)} for activations), and "
-            f"{'this machine has' if on_cpu else 'max_device_memory is'} {_size(room)}. "
+            f"{limit}. "
             f"{mend}, or split the model over more devices; `dragon plan` estimates the whole need."
         )
+
+
+def _room(context: ContextSettings, device: Device | None) -> tuple[int, str]:
+    if device is None:
+        return machine_bytes(), f"this machine has {_size(machine_bytes())}"
+    if device.is_limited_by(context):
+        return context.max_device_bytes, f"max_device_memory is {_size(context.max_device_bytes)}"
+    return device.free_bytes, f"the {device.chip} has {_size(device.free_bytes)} free of {_size(device.total_bytes)}"
 
 
 def _size(count: int) -> str:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import logging
+import math
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -11,15 +13,21 @@ import numpy as np
 from dragon_ms.config import Config
 from dragon_ms.errors import ConfigError
 from dragon_ms.parallel.layout import Layout
+from dragon_ms.parallel.scheduler import end_with_workers
 from dragon_ms.parallel.world import World
-from dragon_ms.runtime import check_device
-from dragon_ms.runtime.launch import Launch
+from dragon_ms.runtime.launch import Launch, number_in
+
+logger = logging.getLogger(__name__)
+
+TIMEOUT_VARIABLE = "DRAGON_CLUSTER_TIMEOUT"
+# On a device, a rank also waits while its peers compile and try their kernels.
+_CPU_TIMEOUT, _DEVICE_TIMEOUT = 600, 3600
+_HCCL_CONNECT_LIMITS = 120, 7200
 
 
 def prepare(config: Config) -> None:
     """Refuses a layout that cannot run on this launch. Call it before MindSpore is imported."""
     launch = Launch.from_environment()
-    check_device(config.context.device_target)
     if launch.size > 1 and not config.use_parallel:
         raise ConfigError(
             f"{launch.size} workers were started, but use_parallel is False, so each would run the whole job. "
@@ -28,12 +36,29 @@ def prepare(config: Config) -> None:
     layout = Layout.from_config(config, launch.size)
     if layout.size > 1 and config.context.device_target == "CPU":
         os.environ.setdefault("OMP_NUM_THREADS", str(max(len(os.sched_getaffinity(0)) // layout.size, 1)))
-    if _uses_cpu_cluster(config, layout, launch):
-        if launch.is_scheduler:
-            raise SystemExit(0)  # these ranks find each other
+    uses_cpu_cluster = _uses_cpu_cluster(config, layout, launch)
+    if launch.is_scheduler and (uses_cpu_cluster or layout.size == 1):
+        logger.info("MS_ROLE makes this process a scheduler, which the job's workers do not need")
+        raise SystemExit(0)
+    if uses_cpu_cluster:
         from dragon_ms.parallel.cpu_cluster import membership
 
         membership.preload()
+    elif layout.size > 1:
+        for name, seconds in stock_timeouts(config).items():
+            os.environ.setdefault(name, str(seconds))
+        if launch.is_scheduler:
+            end_with_workers()
+
+
+def stock_timeouts(config: Config) -> dict[str, int]:
+    """The variables that make MindSpore and HCCL wait for a late rank. Their defaults begin at 15 seconds."""
+    seconds = max(math.ceil(_timeout(config)), 1)
+    timeouts = {"MS_NODE_TIMEOUT": seconds, "MS_RECEIVE_MSG_TIMEOUT": seconds}
+    if config.context.device_target == "Ascend":
+        least, most = _HCCL_CONNECT_LIMITS
+        timeouts |= {"HCCL_CONNECT_TIMEOUT": min(max(seconds, least), most), "HCCL_EXEC_TIMEOUT": seconds}
+    return timeouts
 
 
 @contextmanager
@@ -47,7 +72,7 @@ def join(config: Config) -> Iterator[World]:
         from dragon_ms.parallel.cpu_cluster import membership
 
         job = launch.own_job or f"{launch.rendezvous} {config.output_dir.absolute()}"
-        with membership.join(job, launch.rank, launch.size, partitioned=layout.semi_auto) as world:
+        with membership.join(job, launch.rank, launch.size, layout.semi_auto, _timeout(config)) as world:
             yield world
     else:
         yield _join_stock(launch, is_partitioned(config, layout))
@@ -56,6 +81,10 @@ def join(config: Config) -> Iterator[World]:
 def is_partitioned(config: Config, layout: Layout) -> bool:
     """Whether a job under msrun goes through MindSpore's partitioner, rather than keeping whole replicas."""
     return layout.semi_auto and not (config.context.device_target == "CPU" and layout.is_plain_data_parallel)
+
+
+def _timeout(config: Config) -> float:
+    return number_in(TIMEOUT_VARIABLE, _CPU_TIMEOUT if config.context.device_target == "CPU" else _DEVICE_TIMEOUT)
 
 
 def _uses_cpu_cluster(config: Config, layout: Layout, launch: Launch) -> bool:

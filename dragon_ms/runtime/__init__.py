@@ -100,6 +100,5 @@ def _set_device(ms: Any, context: ContextSettings) -> None:
         raise ConfigError(
             f"device_target is {target}, but MindSpore cannot use it: {cause_of(error)}\n{NEEDS[target]}\n{INSTEAD}"
         ) from error
-    is_limited = "max_device_memory" in context.model_fields_set and context.max_device_bytes <= device.free_bytes
-    size = context.max_device_memory if is_limited else ALL_FREE_MEMORY
+    size = context.max_device_memory if device.is_limited_by(context) else ALL_FREE_MEMORY
     ms.runtime.set_memory(max_size=size, optimize_level=context.memory_optimize_level)

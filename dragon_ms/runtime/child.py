@@ -176,7 +176,7 @@ class _Child:
 def serve(request: str | Path) -> None:
     """The child's side."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent, which ends its children
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # an orphan would keep its device
+    end_with_parent()
     faulthandler.enable()
     request = Path(request)
     try:
@@ -192,5 +192,11 @@ def serve(request: str | Path) -> None:
         os._exit(1)
 
 
+def end_with_parent() -> None:
+    """An orphan would keep its device and its ports."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
 def _lines_of(log: Path) -> list[str]:
-    return log.read_text(encoding="utf-8", errors="replace").strip().splitlines()
+    lines = log.read_text(encoding="utf-8", errors="replace").splitlines()
+    return [line for line in lines if line.strip() and not line.startswith("Extension modules:")]

@@ -10,6 +10,7 @@ from functools import cache, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from dragon_ms.config.run import ContextSettings
 from dragon_ms.errors import ConfigError
 from dragon_ms.runtime.child import ChildError, Task, run_child
 
@@ -39,6 +40,10 @@ class Device:
 
     def __str__(self) -> str:
         return f"{self.chip}, {self.software}"
+
+    def is_limited_by(self, context: ContextSettings) -> bool:
+        """Whether the job asks for less than what is free. If not, it takes what is free."""
+        return "max_device_memory" in context.model_fields_set and context.max_device_bytes <= self.free_bytes
 
 
 @cache

@@ -64,12 +64,19 @@ def is_launch_variable(name: str) -> bool:
     return name.startswith(_PREFIXES)
 
 
+def is_msrun(process: psutil.Process) -> bool:
+    with suppress(psutil.Error):
+        return any(Path(word).name == "msrun" for word in process.cmdline()[:2])
+    return False
+
+
 def forget_other_jobs(wants_ranks: bool = True) -> None:
     """Unsets the launch variables that are not meant for this process, since MindSpore would act on them.
 
     A job that wants no ranks believes even a whole set of them only if its launcher is there.
     """
-    if not (_is_whole() and (wants_ranks or JOB_VARIABLE in os.environ or _is_under_msrun())):
+    is_meant = wants_ranks or JOB_VARIABLE in os.environ or any(map(is_msrun, psutil.Process().parents()))
+    if not (is_meant and _is_whole()):
         for name in list(filter(is_launch_variable, os.environ)):
             del os.environ[name]
 
@@ -86,9 +93,3 @@ def number_in(variable: str, default: float) -> float:
 
 def _is_whole() -> bool:
     return any(all(map(os.environ.get, variables)) for variables in _LAUNCHERS)
-
-
-def _is_under_msrun() -> bool:
-    with suppress(psutil.Error):
-        return any(Path(word).name == "msrun" for each in psutil.Process().parents() for word in each.cmdline()[:2])
-    return False

@@ -1,13 +1,17 @@
 """A training job with every open setting resolved, and every check passed that needs no model."""
 
 import logging
+from contextlib import suppress
 from dataclasses import dataclass
 
-from dragon_ms.checkpoint import CheckpointStore, together
+from dragon_ms.checkpoint import Checkpoint, CheckpointStore, together
+from dragon_ms.checkpoint.run_folder import CHECKPOINT_FOLDER
 from dragon_ms.config import Config
 from dragon_ms.data import TrainingData, open_data
+from dragon_ms.errors import CheckpointError
 from dragon_ms.model.capacity import check_training_fits
 from dragon_ms.parallel import World
+from dragon_ms.runtime import device_of
 from dragon_ms.train.autotune import tune, with_batch_size
 from dragon_ms.train.gdpo.prompts import open_prompts
 from dragon_ms.train.manifest import Json
@@ -28,23 +32,40 @@ class Job:
     autotune_report: Json | None
 
 
-def resolve(config: Config, source: Source | None, store: CheckpointStore, world: World) -> Job:
+@dataclass(frozen=True)
+class Checked:
+    """The data as a rank opened it before it joined the others."""
+
+    saved_identity: Json | None
+    data: TrainingData
+
+
+def open_alone(config: Config, source: Source | None) -> Checked:
+    saved_identity = _identity_to_resume(config, source)
+    return Checked(saved_identity, _open_batches(config, source, saved_identity))
+
+
+def check_alone(config: Config, source: Source | None) -> Checked:
+    """Finds the faults of data and memory that a rank can see before it joins the others."""
+    checked = open_alone(config, source)
+    if not config.training.startup_autotune.enabled:
+        check_training_fits(with_vocabulary(config, checked.data), device_of(config.context))
+    return checked
+
+
+def resolve(
+    config: Config, source: Source | None, store: CheckpointStore, world: World, checked: Checked | None = None
+) -> Job:
     start = find_start(config, store, source.model if source else None)
     if start.checkpoint:
         check_model(start.checkpoint, stored_settings(config))
-    inherited, tunes = source.tokenizer(config) if source else None, config.training.startup_autotune.enabled
+    tunes = config.training.startup_autotune.enabled
     saved_identity = start.checkpoint.meta.get("data") if start.checkpoint else None
-
-    def open_batches(config: Config, rows: int | None = None) -> TrainingData:
-        if config.training.gdpo.enabled:
-            return together(world, lambda: open_prompts(config, inherited))
-        return together(world, lambda: open_data(config, rows, inherited, saved_identity=saved_identity))
-
-    data = open_batches(config, 1 if tunes else None)
+    opened = checked.data if checked and checked.saved_identity == saved_identity else None
+    data = together(world, lambda: opened or _open_batches(config, source, saved_identity))
     if source and start.weights:
         source.check_tokenizer(data.tokenizer)
-    settings = config.model_settings.replace(vocab_size=data.vocab_size)
-    config = config.with_model(settings.with_trigger(lambda text: data.tokenizer.encode(text).tolist()))
+    config = with_vocabulary(config, data)
     check_scales(config)
 
     report = start.autotune_report(config) if tunes or start.checkpoint else None
@@ -54,10 +75,34 @@ def resolve(config: Config, source: Source | None, store: CheckpointStore, world
         size = report["resolved_batch_size"] if report else config.runner_config.batch_size
         config = with_batch_size(config, size)
         logger.info("Autotune: batch_size %d, with %d micro-batches in a step", size, config.micro_batches)
-        data = open_batches(config)
-    check_training_fits(config)
+        data = together(world, lambda: _open_batches(config, source, saved_identity))
+    together(world, lambda: check_training_fits(config, device_of(config.context)))
 
     total_steps = config.runner_config.max_steps or config.runner_config.epochs * data.train.steps_per_epoch
     if start.checkpoint:
         check_resume(start.checkpoint, config, data, total_steps, world.size)
     return Job(config, data, start, total_steps, report)
+
+
+def with_vocabulary(config: Config, data: TrainingData) -> Config:
+    settings = config.model_settings.replace(vocab_size=data.vocab_size)
+    return config.with_model(settings.with_trigger(lambda text: data.tokenizer.encode(text).tolist()))
+
+
+def _open_batches(config: Config, source: Source | None, saved_identity: Json | None) -> TrainingData:
+    inherited = source.tokenizer(config) if source else None
+    if config.training.gdpo.enabled:
+        return open_prompts(config, inherited)
+    rows = 1 if config.training.startup_autotune.enabled else None
+    return open_data(config, rows, inherited, saved_identity=saved_identity)
+
+
+def _identity_to_resume(config: Config, source: Source | None) -> Json | None:
+    """Of the data that the run began with. Which checkpoint is whole is found later, by all ranks together."""
+    if not config.launch_mode.startswith("resume"):
+        return None
+    for folder in sorted((config.output_dir / CHECKPOINT_FOLDER).glob("step_*"), reverse=True):
+        with suppress(CheckpointError):
+            return Checkpoint(folder).meta.get("data")
+    stored = source.model.source if source and config.run_mode == "train" else None
+    return stored.meta.get("data") if isinstance(stored, Checkpoint) else None

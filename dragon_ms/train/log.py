@@ -20,7 +20,7 @@ class RunLog(logging.Handler):
 
     def __init__(self, rank: int = 0, keeps_stdout_clear: bool = False) -> None:
         super().__init__()
-        self._rank, self._keeps_stdout_clear = rank, keeps_stdout_clear
+        self.rank, self._keeps_stdout_clear = rank, keeps_stdout_clear
         self._file: TextIO | None = None
         self._early_lines: list[str] = []
 
@@ -42,7 +42,7 @@ class RunLog(logging.Handler):
 
     def keep_in(self, folder: Path) -> None:
         """Starts the file, once the folder is known to be this run's. It begins with the lines so far."""
-        path = log_file(folder, self._rank)
+        path = log_file(folder, self.rank)
         path.parent.mkdir(parents=True, exist_ok=True)
         self._file = path.open("a", encoding="utf-8", errors="backslashreplace", buffering=1)
         self._file.writelines(self._early_lines)
@@ -54,13 +54,19 @@ class RunLog(logging.Handler):
         with suppress(OSError):
             if record.levelno >= logging.WARNING:
                 _show(f"warning: {record.getMessage()}", sys.stderr)
-            elif record.levelno >= logging.INFO and self._rank == 0:
+            elif record.levelno >= logging.INFO and self.rank == 0:
                 _show(record.getMessage(), sys.stderr if self._keeps_stdout_clear else sys.stdout)
 
     def _keep(self, record: logging.LogRecord) -> None:
         (self._file.write if self._file else self._early_lines.append)(_DATED.format(record) + "\n")
 
 
-def _show(text: str, stream: TextIO) -> None:
+def is_terminal(stream: TextIO | None) -> bool:
+    return stream is not None and not stream.closed and stream.isatty()
+
+
+def _show(text: str, stream: TextIO | None) -> None:
+    if stream is None or stream.closed:
+        return
     encoding = stream.encoding or "utf-8"
     print(text.encode(encoding, "replace").decode(encoding), file=stream, flush=True)

@@ -66,6 +66,7 @@ class LogLine(Callback):
             f"tokens/s/p: {work.tokens / seconds:.1f}",
             *([] if utilisation is None else [f"mfu: {utilisation:.1%}"]),
             *(f"{name}: {value:.4g}" for name, value in record.figures.items()),
+            *([f"device: [{work.device}]"] if work.device else []),
         ]
 
 
@@ -87,6 +88,7 @@ class ProgressBar(Callback):
             *(f"{name.replace('_', ' ')} {value:.3g}" for name, value in record.figures.items() if "reward" in name),
             f"{self._workload.tokens / seconds:,.0f} tokens/s",
             *([] if utilisation is None else [f"MFU {utilisation:.0%}"]),
+            *([f"on {self._workload.device}"] if self._workload.device else []),
             f"{self._pace.time_left(record)} left",
         )
         self._progress.update(self._task, completed=record.step, description="  ".join(figures), refresh=True)

@@ -1,6 +1,8 @@
 """Runs the job that a Config describes: what `run_dragon.py` and `dragon_ms.train` call."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from dragon_ms import parallel, runtime
 from dragon_ms.config import Config
@@ -10,8 +12,8 @@ from dragon_ms.inference.evaluation import summarise
 from dragon_ms.inference.generation import Generator, show_texts
 from dragon_ms.inference.loading import instantiate, tokenizer_of
 from dragon_ms.parallel import World
-from dragon_ms.runtime.launch import Launch
-from dragon_ms.train.folder import together
+from dragon_ms.runtime.launch import Launch, forget_other_jobs
+from dragon_ms.train.job import check_alone
 from dragon_ms.train.log import RunLog
 from dragon_ms.train.loop import validation_scores
 from dragon_ms.train.result import RunResult
@@ -26,6 +28,7 @@ def run(config: Config) -> RunResult:
     """Trains, fine-tunes, evaluates or predicts, as `run_mode` says. A user's mistake raises DragonError."""
     if not isinstance(config, Config):
         raise ConfigError(f"A job needs settings from load_config(path), not a {type(config).__name__}.")
+    forget_other_jobs(wants_ranks=config.use_parallel)
     if config.only_save_strategy:
         from dragon_ms.train.planning import plan
 
@@ -37,24 +40,34 @@ def run(config: Config) -> RunResult:
         if source := open_source(config):
             config = source.under(config)
         if source and config.run_mode == "predict":
-            return _predict(config, source) if launch.rank == 0 and not launch.is_scheduler else RunResult()
+            return _predict(config, source) if launch.is_first else RunResult()
         parallel.prepare(config)
-        runtime.configure()
-        with parallel.join(config) as world:
-            if source and config.run_mode == "eval":
-                return _evaluate(config, source, world)
-            return train(config, source, world, log)
+        if source and config.run_mode == "eval":
+            return _evaluate(config, source, log)
+        # The scheduler checks too, so that its wait for the workers begins only once the data is indexed.
+        checked = check_alone(config, source) if launch.size > 1 else None
+        with _joined(config, log) as world:
+            return train(config, source, world, log, checked)
 
 
-def _evaluate(config: Config, source: Source, world: World) -> RunResult:
+@contextmanager
+def _joined(config: Config, log: RunLog) -> Iterator[World]:
+    runtime.configure()
+    with parallel.join(config) as world:
+        log.rank = world.rank
+        yield world
+
+
+def _evaluate(config: Config, source: Source, log: RunLog) -> RunResult:
     """Goes through the training step, so that it works under every parallel layout. It writes no files."""
-    from dragon_ms.train.step import make_step
-
     tokenizer = _tokenizer(config, source)
-    valid = together(world, lambda: open_validation(config, tokenizer))
-    step = make_step(config, config.training_model_settings, world)
-    step.load_weights(source.model.read)
-    evaluation = summarise(validation_scores(step, valid), valid.batches(), tokenizer)
+    valid = open_validation(config, tokenizer)
+    with _joined(config, log) as world:
+        from dragon_ms.train.step import make_step
+
+        step = make_step(config, config.training_model_settings, world)
+        step.load_weights(source.model.read)
+        evaluation = summarise(validation_scores(step, valid), valid.batches(), tokenizer)
     logger.info("%s: %s", source.model.path, evaluation)
     return RunResult(source.model.step, valid_loss=evaluation.loss, checkpoint=source.model.path)
 

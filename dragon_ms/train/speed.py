@@ -7,6 +7,7 @@ from pathlib import Path
 
 from dragon_ms.config import Config
 from dragon_ms.model.flops import training_flops_per_token
+from dragon_ms.runtime import device_of
 
 _FLOPS_PER_CYCLE = {"avx512f": 64, "avx2": 32, "asimd": 16}  # float32, with two multiply-add units a core
 _CPUS = Path("/sys/devices/system/cpu")
@@ -20,6 +21,8 @@ class Workload:
     tokens: float
     flops: float
     peak_flops: float | None  # a second
+    device: str | None = None
+    """An accelerator's name, which goes with every figure of its speed."""
 
     @classmethod
     def of(cls, config: Config, devices: int) -> "Workload":
@@ -30,7 +33,8 @@ class Workload:
             peak = 1e12 * config.loss_monitor.peak_tflops
         elif config.context.device_target == "CPU" and (whole := cpu_peak_flops()):
             peak = whole / devices  # CPU ranks share one machine's cores
-        return cls(samples, tokens, tokens * training_flops_per_token(settings, config.kernel_block_size), peak)
+        flops, device = tokens * training_flops_per_token(settings, config.kernel_block_size), device_of(config.context)
+        return cls(samples, tokens, flops, peak, str(device) if device else None)
 
     def utilisation(self, seconds: float) -> float | None:
         return self.flops / seconds / self.peak_flops if self.peak_flops else None

@@ -4,11 +4,13 @@ import logging
 from collections import defaultdict
 
 from dragon_ms.config import Config
+from dragon_ms.config.run import ContextSettings
 from dragon_ms.config.transfer import InitTransfer
 from dragon_ms.model.flops import training_flops_per_token
 from dragon_ms.model.weights import parameter_count
 from dragon_ms.ops.backends import Backends
 from dragon_ms.parallel.layout import Layout
+from dragon_ms.runtime import device_of
 from dragon_ms.train.job import Job
 from dragon_ms.train.start import Start
 
@@ -23,6 +25,7 @@ def log_summary(job: Job, operators: Backends) -> None:
         *data.describe(total_steps, config.do_eval),
         f"Model: {parameter_count(settings):,} parameters; {settings.describe()}",
         f"Device: {config.context.device_target}, {settings.compute_dtype}, {Layout.from_config(config).describe()}",
+        *_accelerator(config.context),
         "Operators: " + ", ".join(f"{name} ({form})" for name, form in operators.chosen.items()),
         *_slower_forms(operators),
         f"Steps: {total_steps:,} of {rows:,} x {settings.seq_length:,} tokens, "
@@ -33,6 +36,13 @@ def log_summary(job: Job, operators: Backends) -> None:
         lines.append("For model FLOP utilisation, give MFLossMonitor the device's peak_tflops")
     for line in lines:
         logger.info(line)
+
+
+def _accelerator(context: ContextSettings) -> list[str]:
+    if (device := device_of(context)) is None:
+        return []
+    limit = f", of which max_device_memory allows {context.max_device_memory}" if device.is_limited_by(context) else ""
+    return [f"Chip: {device}, with {device.free_bytes / 2**30:.1f} GiB free{limit}"]
 
 
 def _slower_forms(operators: Backends) -> list[str]:

@@ -5,6 +5,7 @@ import platform
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
+from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 from dragon_ms.checkpoint import CheckpointStore
@@ -13,12 +14,13 @@ from dragon_ms.checkpoint.run_folder import FIRST_VALIDATION_FILE
 from dragon_ms.config import Config
 from dragon_ms.ops.backends import refereed_by
 from dragon_ms.parallel import World
+from dragon_ms.runtime import device_of
 from dragon_ms.train import folder
 from dragon_ms.train.callbacks import Callback, Metrics, TensorBoard
 from dragon_ms.train.extension import Extension
-from dragon_ms.train.job import Job, resolve
+from dragon_ms.train.job import Checked, Job, resolve
 from dragon_ms.train.kernel_choice import job_referee, record_of
-from dragon_ms.train.log import RunLog
+from dragon_ms.train.log import RunLog, is_terminal
 from dragon_ms.train.loop import Loop, validation_loss
 from dragon_ms.train.manifest import Json, build_manifest, write_json
 from dragon_ms.train.metrics import plain_json
@@ -38,14 +40,16 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 
-def train(config: Config, source: Source | None, world: World, log: RunLog) -> RunResult:
+def train(
+    config: Config, source: Source | None, world: World, log: RunLog, checked: Checked | None = None
+) -> RunResult:
     """Nothing in the folder changes until every check has passed."""
     saving = config.checkpoint_monitor
     with folder.hold(config, world), ExitStack() as cleanup:
         store = CheckpointStore(
             config.output_dir, saving.keep_checkpoint_max, saving.async_save, saving.remove_redundancy, world
         )
-        job = resolve(config, source, store, world)
+        job = resolve(config, source, store, world, checked)
         config, start = job.config, job.start
         if start.checkpoint and start.done >= job.total_steps:
             logger.info("The run ended at step %d. To go on, raise --max_steps above that.", start.done)
@@ -103,6 +107,8 @@ def _meta(job: Job) -> Json:
 def _describe(job: Job, world: World, step: "TrainStep", kernel_choices: Json) -> None:
     config, weights, nodes = job.config, job.start.weights, len(set(world.gather(platform.node())))
     manifest = build_manifest(config, step.model.backends(), job.data.fingerprint, nodes, job.autotune_report)
+    if device := device_of(config.context):
+        manifest["device"] = asdict(device)
     manifest |= {"initial_weights": str(weights.path) if weights else None, **kernel_choices}
     folder.on_primary(world, lambda: folder.describe_run(config, job.data.tokenizer, manifest))
 
@@ -126,7 +132,7 @@ def _validate_first_weights(job: Job, world: World, step: "TrainStep") -> None:
 
 def _callbacks(job: Job, world: World) -> Iterator[Callback]:
     config, done, total_steps = job.config, job.start.done, job.total_steps
-    workload, has_bar = Workload.of(config, world.size), world.is_primary and sys.stdout.isatty()
+    workload, has_bar = Workload.of(config, world.size), world.is_primary and is_terminal(sys.stdout)
     if world.is_primary:
         yield Metrics(config.output_dir, done)
         events = config.tensorboard.tensorboard_dir or config.output_dir / "tensorboard"

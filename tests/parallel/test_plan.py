@@ -9,9 +9,10 @@ import pytest
 from dragon_ms.config import dump_config, load_config
 from dragon_ms.parallel.layout import Layout
 from dragon_ms.parallel.strategy_files import read_strategy
+from dragon_ms.runtime.child import ChildError
 from dragon_ms.train.planning import make_plan
 from dragon_ms.train.planning.rehearsal import Comparison, Figure, shrink
-from dragon_ms.train.planning.report import describe
+from dragon_ms.train.planning.settings import with_data_if_present
 from tests.parallel.jobs import ROOT, exhaustive, job, rare, slow
 
 CONFIGS = sorted(str(file.relative_to(ROOT)) for file in (ROOT / "configs").rglob("*.yaml"))
@@ -46,12 +47,33 @@ def test_a_plan_writes_the_manifest_and_every_ranks_strategy(planned):
     assert json.loads((folder / "config.json").read_text())["parallel_spec"]["world_size"] == 4
 
 
-def test_a_plan_says_when_memory_is_short(planned):
+def test_a_plan_says_when_memory_is_short_and_exits_1(planned, dragon, monkeypatch):
     context = planned.config.context.replace(device_target="Ascend", max_device_memory="0.00001GB")
-    text = "\n".join(describe(replace(planned, config=planned.config.replace(context=context))))
+    short = replace(planned, config=planned.config.replace(context=context))
+    monkeypatch.setattr("dragon_ms.train.planning.job_plan.make_plan", lambda *_: short)
+    status, text, _ = dragon("plan", "--config", ROOT / "configs/ascend/pretrain.yaml")
+    assert status == 1
     assert "Stage 1: ranks 2-3; layers 1" in text
     assert "Bubble:  20.0%" in text
     assert "DOES NOT FIT max_device_memory" in text
+
+
+def test_a_plan_checks_the_data_that_is_here(dragon, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    config = load_config(ROOT / "configs/ascend/pretrain.yaml")
+    assert with_data_if_present(config)[1] is None
+
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data/pretrain.idx").write_text("no index")
+    status, _, error = dragon("plan", "--config", ROOT / "configs/ascend/pretrain.yaml")
+    assert (status, "data/pretrain" in error, (tmp_path / "output").exists()) == (2, True, False)
+
+
+def test_a_compiler_that_fails_leaves_its_log_in_the_run_folder(tmp_path, monkeypatch):
+    monkeypatch.setattr("dragon_ms.train.planning.job_plan.compile_stage", int)
+    with pytest.raises(ChildError, match=f"(?s)raised TypeError.*The logs are in {tmp_path}/log/plan"):
+        make_plan(job(output_dir=str(tmp_path)))
+    assert "TypeError" in (tmp_path / "log/plan/rank_0.log").read_text()
 
 
 @pytest.mark.slow

@@ -34,7 +34,8 @@ _FIGURES = (
 def charts_of(runs: Sequence[Run]) -> list[Chart]:
     charts = []
     for name, title, scale, is_share in _FIGURES:
-        lines = [_line(run.name, i % COLOURS, run.curves[name]) for i, run in enumerate(runs) if name in run.curves]
+        labels = [f"{run.name} on {run.device}" if run.device and name == "train.speed" else run.name for run in runs]
+        lines = [_line(labels[i], i % COLOURS, run.curves[name]) for i, run in enumerate(runs) if name in run.curves]
         if lines:
             charts.append(Chart(title, lines, scale, is_share=is_share))
     return charts
@@ -53,6 +54,7 @@ def summary_of(run: Run) -> dict[str, str | None]:
         "Last loss": loss and f"{loss.values[-1]:#.4g}",
         "Best validation loss": valid and f"{valid.values.min():#.4g} at {valid.steps[valid.values.argmin()]:,.0f}",
         "Median tokens a second": speed and f"{np.median(speed.values):,.0f}",
+        "Device": run.device,
     }
 
 

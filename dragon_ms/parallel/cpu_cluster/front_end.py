@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import mindspore as ms
-from mindspore._c_expression import DeviceManagerConf
+from mindspore._c_expression import DeviceManagerConf, MSContext
 from mindspore.communication import _comm_helper, management
 from mindspore.graph.api import _cell_graph_executor
 
@@ -71,6 +71,8 @@ def compile_only(rank: int, size: int, own_groups: Mapping[str, Sequence[int]]) 
         return (rank, size) if "world" in name else (0, int(name.split("-")[0]))
 
     build.check_version()
+    if MSContext.get_instance().is_ascend_plugin_loaded():  # the hooks keep it out, so they could not be built
+        build.hooks_library()
     _comm_helper._HCCL_TEST_AVAILABLE = True  # the parallel context then takes the number of devices on trust
     ms.nn.Cell.init_parameters_data = lambda *_, **__: {}
     _patch_front_end(find_group)

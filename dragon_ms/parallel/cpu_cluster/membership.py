@@ -15,8 +15,6 @@ from dragon_ms.parallel.cpu_cluster.transport import Transport
 from dragon_ms.parallel.world import World
 from dragon_ms.runtime.launch import number_in
 
-DEFAULT_TIMEOUT_SECONDS = 600
-
 
 @cache
 def load_hooks() -> None:
@@ -38,11 +36,10 @@ def preload() -> None:
 
 
 @contextmanager
-def join(job: str, rank: int, size: int, partitioned: bool) -> Iterator[World]:
+def join(job: str, rank: int, size: int, partitioned: bool, timeout: float) -> Iterator[World]:
     """Leaving hangs up, whatever the reason, so no other rank waits for this one."""
     from dragon_ms.parallel.cpu_cluster.front_end import run_on_cpu_ranks
 
-    timeout = number_in("DRAGON_CLUSTER_TIMEOUT", DEFAULT_TIMEOUT_SECONDS)
     strict = bool(number_in("DRAGON_CLUSTER_STRICT", 0))
     with closing(Transport(job, rank, size, timeout, strict, join_timeout=timeout)) as transport:
         run_on_cpu_ranks(transport.find_group)

@@ -20,9 +20,11 @@ from dragon_ms.parallel.strategy_folder import describe_strategies, strategy_fil
 from dragon_ms.runtime.child import Task
 from dragon_ms.train import folder
 from dragon_ms.train.manifest import build_manifest, write_manifest
-from dragon_ms.train.planning.settings import without_data
+from dragon_ms.train.planning.logs import kept_on_failure
+from dragon_ms.train.planning.settings import with_data_if_present
 from dragon_ms.train.planning.stage import StagePlan, compile_stage, dry_environment
 
+_LOGS = Path("log", "plan")
 _MOST_COMPILERS = 8
 _COMPILER_BYTES, _LAYER_BYTES = 1 << 30, 100 << 20  # a compiler's memory, and what each layer adds
 
@@ -33,27 +35,37 @@ class Plan:
     """With the folder that the files went to."""
     layout: Layout
     stages: list[StagePlan]
+    data: list[str] | None = None
+    """What a run would log of its data; None where that is not on this machine."""
+
+    @property
+    def room_bytes(self) -> int:
+        """For a rank. CPU ranks are taken to share this machine."""
+        context = self.config.context
+        return machine_bytes() // self.layout.size if context.device_target == "CPU" else context.max_device_bytes
 
     @property
     def fits(self) -> bool:
-        return max(stage.memory_bytes for stage in self.stages) <= self.config.context.max_device_bytes
+        return max(stage.memory_bytes for stage in self.stages) <= self.room_bytes
 
 
 def make_plan(config: Config) -> Plan:
-    config = without_data(config).replace(run_mode="train")
+    config, data = with_data_if_present(config.replace(run_mode="train"))
     layout = Layout.from_config(config)
     if any((config.output_dir / CHECKPOINT_FOLDER).glob("step_*")):  # a run's own files describe its checkpoints
         config = config.replace(output_dir=config.output_dir / "plan")
     with folder.hold(config, World()), TemporaryDirectory(prefix="dragon_plan_") as scratch:
         draft, partitioned = config.replace(output_dir=Path(scratch)), is_partitioned(config, layout)
-        stages = _compile(draft, layout, partitioned)
-        if layout.size > 1:
-            if not partitioned:  # whole replicas write no strategy, but the partitioner lays them out alike
+        with kept_on_failure(draft.output_dir / _LOGS, config.output_dir / _LOGS):
+            stages = _compile(draft, layout, partitioned)
+            # Whole replicas write no strategy, but the partitioner lays them out alike.
+            if layout.size > 1 and not partitioned:
                 _compile(draft, layout, partitioned=True)
+        if layout.size > 1:
             _copy_strategies(draft, config, layout)
         on_cpu = config.context.device_target == "CPU"  # a device chooses its operators when it starts
         write_manifest(config.output_dir, build_manifest(config, stages[0].operators if on_cpu else None))
-    return Plan(config, layout, stages)
+    return Plan(config, layout, stages, data)
 
 
 def _compile(config: Config, layout: Layout, partitioned: bool) -> list[StagePlan]:
@@ -61,7 +73,8 @@ def _compile(config: Config, layout: Layout, partitioned: bool) -> list[StagePla
     for rank in range(0, layout.size, layout.stage_size):
         dumps = config.output_dir / f"graphs_{rank}_{partitioned}"
         action = partial(compile_stage, config, rank, partitioned, dumps)
-        tasks.append(Task(f"rank {rank}", action, dumps / "log", dry_environment(rank, layout.size, dumps)))
+        log = config.output_dir / _LOGS / f"rank_{rank}.log"
+        tasks.append(Task(f"rank {rank}", action, log, dry_environment(rank, layout.size, dumps)))
     room = machine_bytes() // (_COMPILER_BYTES + _LAYER_BYTES * config.model_settings.n_layer)
     together = max(min(len(os.sched_getaffinity(0)), _MOST_COMPILERS, room), 1)
     rounds = (tasks[start : start + together] for start in range(0, len(tasks), together))

@@ -20,8 +20,7 @@ _TO_FIT = (
 
 def plan(config: Config) -> None:
     """Makes the plan and prints it. Under `msrun`, one worker does that for all."""
-    launch = Launch.from_environment()
-    if launch.rank == 0 and not launch.is_scheduler:
+    if Launch.from_environment().is_first:
         print("\n".join(describe(make_plan(config))))
 
 
@@ -35,8 +34,9 @@ def as_json(plan: Plan) -> dict[str, Any]:
         "tokens_per_step": config.global_batch_size * settings.seq_length,
         "flops_per_token": training_flops_per_token(settings, config.kernel_block_size),
         "bubble": layout.partition.bubble(layout.micro_batches),
-        "max_device_bytes": config.context.max_device_bytes,
+        "max_device_bytes": plan.room_bytes,
         "fits": plan.fits,
+        "data": plan.data,
         "stages": [
             {
                 "layers": [layer for chunk in layout.partition.chunks_of(index) for layer in chunk],
@@ -59,6 +59,8 @@ def describe(plan: Plan) -> Iterator[str]:
     )
     if layout.stages > 1:
         yield f"Bubble:  {facts['bubble']:.1%} of a step, with {layout.micro_batches} micro-batches"
+    yield ""
+    yield from plan.data or ["The data is not on this machine, so it was not checked."]
     for index, stage in enumerate(plan.stages):
         yield ""
         yield from _describe_stage(plan, index, stage)
@@ -66,13 +68,13 @@ def describe(plan: Plan) -> Iterator[str]:
     if config.context.device_target != "CPU":
         forms = "Ascend kernels" if "triton" in plan.stages[0].operators.values() else "plain operators"
         yield f"Memory is for the {forms}, without the device's workspace and communication buffers."
-        if not plan.fits:
-            yield f"The job does not fit max_device_memory. {_TO_FIT}"
+    if not plan.fits:
+        yield f"The job does not fit {_room(plan)}. {_TO_FIT}"
     yield f"Wrote config.json{f' and {layout.size} strategy files' * (layout.size > 1)} to {config.output_dir}"
 
 
 def _describe_stage(plan: Plan, index: int, stage: StagePlan) -> Iterator[str]:
-    layout, context = plan.layout, plan.config.context
+    layout = plan.layout
     chunks = layout.partition.chunks_of(index)
     ranks = _span(range(stage.rank, stage.rank + layout.stage_size))
     recomputed = sum(layer in layout.recomputed for chunk in chunks for layer in chunk)
@@ -86,15 +88,21 @@ def _describe_stage(plan: Plan, index: int, stage: StagePlan) -> Iterator[str]:
         for name, shape in stage.slices.items()
     )
     yield from _table([("weight", "whole", "a rank's slice"), *slices])
-    verdict = "fits" if stage.memory_bytes <= context.max_device_bytes else "DOES NOT FIT"
-    limit = f"; {verdict} max_device_memory {context.max_device_memory}" * (context.device_target != "CPU")
+    verdict = "fits" if stage.memory_bytes <= plan.room_bytes else "DOES NOT FIT"
     yield (
         f"  Memory a rank: {_bytes(stage.memory_bytes)} ({_bytes(stage.resident_bytes)} of weights and optimizer "
-        f"state, {_bytes(stage.activation_bytes)} of activations){limit}"
+        f"state, {_bytes(stage.activation_bytes)} of activations); {verdict} {_room(plan)}"
     )
     yield f"  Traffic a rank: {_bytes(sum(kind.sent_bytes for kind in stage.traffic))} sent in a step"
     rows = [(t.operation, t.across, f"{t.calls:,}", _bytes(t.bytes), _bytes(t.sent_bytes)) for t in stage.traffic]
     yield from _table([("collective", "across", "calls", "tensors", "sent"), *rows] if rows else [])
+
+
+def _room(plan: Plan) -> str:
+    context = plan.config.context
+    if context.device_target == "CPU":
+        return f"a rank's {_bytes(plan.room_bytes)} of this machine"
+    return f"max_device_memory {context.max_device_memory}"
 
 
 def _table(rows: Sequence[Sequence[str]]) -> Iterator[str]:

@@ -1,17 +1,32 @@
-"""Completes a job's settings as training would, but without its data."""
+"""Completes a job's settings as training would, whether or not its data is on this machine."""
 
+import glob
 import logging
 import os
 
 from dragon_ms.config import Config
-from dragon_ms.config.data import MockDataLoader, TextDataLoader, TokenizerSettings
+from dragon_ms.config.data import LoaderSettings, MegatronDataLoader, MockDataLoader, TextDataLoader, TokenizerSettings
+from dragon_ms.config.paths import expand_home
 from dragon_ms.data import build_tokenizer
 from dragon_ms.errors import DragonError
 from dragon_ms.ops.backends import FAST_FORM_VARIABLE
+from dragon_ms.train.job import open_alone, with_vocabulary
 from dragon_ms.train.source import open_source
 
 logger = logging.getLogger(__name__)
 _GUESSED_VOCABULARY = 256
+
+
+def with_data_if_present(config: Config) -> tuple[Config, list[str] | None]:
+    """Opens the data as a run would, and gives its description. Nothing is downloaded for that."""
+    datasets = [each.data_loader for each in (config.train_dataset, config.eval_dataset) if each]
+    awaits_parent = config.load_checkpoint and not config.load_checkpoint.exists()  # and so for its tokenizer
+    if awaits_parent or not (config.train_dataset and all(map(_is_present, datasets))):
+        return without_data(config), None
+    if source := open_source(config):
+        config = source.under(config)
+    data = open_alone(config, source).data
+    return with_vocabulary(config, data), data.describe(config.runner_config.max_steps, config.do_eval)
 
 
 def without_data(config: Config) -> Config:
@@ -26,6 +41,18 @@ def fused_kernels(config: Config) -> bool | str:
     """A device's job is checked on the plain operators, which it falls back on, unless its kernels are asked for."""
     keeps = config.context.device_target == "CPU" or os.environ.get(FAST_FORM_VARIABLE) == "triton"
     return config.model_settings.fused_kernels if keeps else False
+
+
+def _is_present(loader: LoaderSettings) -> bool:
+    """A blend that is here in part counts, so that its missing corpus is named."""
+    if isinstance(loader, MegatronDataLoader):
+        return any(
+            expand_home(f"{prefix}{end}").is_file() for prefix in loader.config.prefixes for end in ("", ".bin", ".idx")
+        )
+    if isinstance(loader, TextDataLoader):
+        path = str(loader.path)
+        return loader.source == "local_text" and (os.path.exists(path) or bool(glob.glob(path, recursive=True)))
+    return True
 
 
 def _vocabulary(config: Config) -> int:

@@ -1,4 +1,4 @@
-// Three of MindSpore's own functions, overridden by loading this library first. The names are those of one release.
+// Four of MindSpore's own functions, overridden by loading this library first. The names are those of one release.
 #include <dlfcn.h>
 
 #include <string>
@@ -7,6 +7,9 @@
 #define NODE_TARGET "_ZN9mindspore14GetCNodeTargetERKSt10shared_ptrINS_7AnfNodeEE"
 #define BUILD_GRAPH \
   "_ZN9mindspore7backend14BackendManager5BuildERKSt10shared_ptrINS_9FuncGraphEERKNS0_16BackendJitConfigERKSs"
+#define LOAD_PLUGIN                                                                                                   \
+  "_ZN9mindspore13plugin_loader12PluginLoader14LoadDynamicLibERKSsPSt3mapISsPvSt4lessISsESaISt4pairIS2_S5_EEEPSt18bas" \
+  "ic_stringstreamIcSt11char_traitsIcESaIcEEb"
 
 namespace {
 
@@ -23,6 +26,13 @@ Function *Original(const char *library, const char *symbol) {
 extern "C" void cluster_set_hooks(void (*after)(), void (*rewrite)(void *)) {
   after_front_end = after;
   rewrite_graph = rewrite;
+}
+
+// The partitioner runs under the label Ascend. With the real plugin loaded, it would make its groups on an NPU.
+bool LoadPlugin(const std::string &file, void *handles, void *errors, bool gpu) __asm__(LOAD_PLUGIN);
+bool LoadPlugin(const std::string &file, void *handles, void *errors, bool gpu) {
+  if (file.find("ascend", file.rfind('/')) != std::string::npos) return false;
+  return Original<decltype(LoadPlugin)>("libmindspore_hardware_abstract.so", LOAD_PLUGIN)(file, handles, errors, gpu);
 }
 
 // Runs between the front end, which holds the partitioner, and the choice of kernels.
