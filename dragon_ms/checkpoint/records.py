@@ -2,6 +2,8 @@
 
 import json
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -14,8 +16,23 @@ FORMAT_VERSION = 1
 _MAX_RECORD_BYTES = 1 << 28
 
 
-class NewerFormat(CheckpointError):
-    """A later release wrote it. It is not damaged, so no older checkpoint is taken in its place."""
+class Damaged(CheckpointError):
+    """A file is missing, or is not what was saved. Only then may an older checkpoint stand in."""
+
+
+class Unreadable(CheckpointError):
+    """The system failed to read a file, which says nothing of what it holds."""
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Tells a file that is not there from one that cannot be read just now."""
+    try:
+        yield
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError) as error:
+        raise Damaged(f"Cannot read {path}: {error.strerror}.") from error
+    except OSError as error:
+        raise Unreadable(f"Cannot read {path}: {error.strerror}.") from error
 
 
 def _known_dtype(dtype: str) -> str:
@@ -34,7 +51,7 @@ class Record(BaseModel):
 
 
 class StoredFile(Record):
-    """A rank's safetensors file, or one of the tokenizer's."""
+    """A safetensors file, or one of the tokenizer's."""
 
     bytes: Size
     crc32: Size
@@ -89,30 +106,41 @@ class StepRecord(Record):
     files: Annotated[list[StoredFile], Field(min_length=1)]
     """By rank."""
     tensors: dict[str, StoredTensor]
-    tokenizer_files: dict[FileName, StoredFile] = {}
-    contents_crc32: Size | None = None
-    """Of `files`, `tensors` and `tokenizer_files`. Older checkpoints have neither this nor the last of those."""
-
-    def checksum(self) -> int:
-        return zlib.crc32(json.dumps([self.step, self.run]).encode())
-
-    def contents_checksum(self) -> int:
-        # Field by field, so that a field that is added later leaves the stored checksums valid.
-        files = [[file.bytes, file.crc32] for file in self.files]
-        tokenizer = {name: [file.bytes, file.crc32] for name, file in self.tokenizer_files.items()}
-        tensors = {
-            name: [tensor.shape, tensor.dtype, [[piece.offset, piece.size, piece.ranks] for piece in tensor.pieces]]
-            for name, tensor in self.tensors.items()
-        }
-        return zlib.crc32(json.dumps([files, tensors, tokenizer], sort_keys=True).encode())
+    tokenizer_files: dict[FileName, StoredFile]
+    contents_crc32: Size
+    """Of `files`, `tensors` and `tokenizer_files`."""
 
     @model_validator(mode="after")
     def _check_unchanged(self) -> "StepRecord":
-        if self.run_crc32 not in (None, self.checksum()):
+        if self.run_crc32 not in (None, run_checksum(self.step, self.run)):
             raise ValueError("step or run has changed since it was saved (after an edit by hand, remove run_crc32)")
-        if self.contents_crc32 is not None and self.contents_crc32 != self.contents_checksum():
+        if self.contents_crc32 != contents_checksum(self.files, self.tensors, self.tokenizer_files):
             raise ValueError("the list of files and tensors has changed since it was saved")
         return self
+
+
+def run_checksum(step: int, run: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps([step, run]).encode())
+
+
+def contents_checksum(
+    files: list[StoredFile], tensors: dict[str, StoredTensor], tokenizer_files: dict[str, StoredFile]
+) -> int:
+    """The layout of what is summed is part of the format."""
+    contents = [
+        [[file.bytes, file.crc32] for file in files],
+        {
+            name: [tensor.shape, tensor.dtype, [[piece.offset, piece.size, piece.ranks] for piece in tensor.pieces]]
+            for name, tensor in tensors.items()
+        },
+        {name: [file.bytes, file.crc32] for name, file in tokenizer_files.items()},
+    ]
+    return zlib.crc32(json.dumps(contents, sort_keys=True).encode())
+
+
+class ExportChecksums(Record):
+    weights: StoredFile
+    tokenizer_files: dict[FileName, StoredFile]
 
 
 class ExportRecord(Record):
@@ -122,6 +150,8 @@ class ExportRecord(Record):
     model: dict[str, Any]
     step: Size | None = None
     lineage: list[Ancestor] = []
+    checksums: ExportChecksums | None = None
+    """Someone who edits the files by hand removes it."""
 
 
 RecordT = TypeVar("RecordT", bound=Record)
@@ -141,21 +171,20 @@ def write_record(path: Path, record: Record) -> None:
 
 def read_record(path: Path, kind: type[RecordT]) -> RecordT:
     try:
-        if path.stat().st_size > _MAX_RECORD_BYTES:
-            raise CheckpointError(f"{path} is damaged: it is over {_MAX_RECORD_BYTES >> 20} MiB.")
-        content = json.loads(path.read_bytes())
+        with reading(path):
+            if path.stat().st_size > _MAX_RECORD_BYTES:
+                raise Damaged(f"{path} is damaged: it is over {_MAX_RECORD_BYTES >> 20} MiB.")
+            content = json.loads(path.read_bytes())
         version = content.get("format_version") if isinstance(content, dict) else None
         if isinstance(version, int) and version > FORMAT_VERSION:
-            raise NewerFormat(
+            raise CheckpointError(
                 f"{path} has format version {version}, and this release reads up to {FORMAT_VERSION}. "
                 "Upgrade dragon_ms."
             )
         return kind.model_validate(content)
-    except OSError as error:
-        raise CheckpointError(f"Cannot read {path}: {error.strerror}.") from error
     except ValidationError as error:
         first = error.errors()[0]
         place, problem = ".".join(map(str, first["loc"])), first["msg"].removeprefix("Value error, ")
-        raise CheckpointError(f"{path} is damaged: {place and f'{place}: '}{problem}.") from error
+        raise Damaged(f"{path} is damaged: {place and f'{place}: '}{problem}.") from error
     except (ValueError, RecursionError) as error:
-        raise CheckpointError(f"{path} is cut short or is not JSON.") from error
+        raise Damaged(f"{path} is cut short or is not JSON.") from error

@@ -1,7 +1,10 @@
 """One checkpoint on the disk: `meta.json`, a safetensors file for each rank, and the tokenizer."""
 
+import fcntl
 import math
-from collections.abc import Mapping, Sequence
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,12 +13,16 @@ from dragon_ms.checkpoint.lineage import Lineage
 from dragon_ms.checkpoint.records import (
     FORMAT_VERSION,
     Ancestor,
+    Damaged,
     RankRecord,
     StepRecord,
     StoredFile,
     StoredPiece,
     StoredTensor,
+    contents_checksum,
     read_record,
+    reading,
+    run_checksum,
     write_record,
 )
 from dragon_ms.checkpoint.run_folder import TOKENIZER_FOLDER
@@ -46,10 +53,19 @@ def tokenizer_in(folder: Path) -> Path | None:
 
 
 class Checkpoint(TensorSet):
-    """A step folder. Opening it finds missing and truncated files; `verify` also finds changed bytes."""
+    """A step folder. Opening it finds missing and truncated files; `verify` also finds changed bytes.
+
+    Tensors are read when they are asked for. So that a live run does not prune the folder meanwhile, this holds a
+    shared lock on its `meta.json` until it is released or collected.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        with reading(path / META_FILE):
+            lock = (path / META_FILE).open("rb")
+        self.release = weakref.finalize(self, lock.close)
+        with suppress(OSError):  # a file system without locks
+            fcntl.flock(lock, fcntl.LOCK_SH)
         self.record = read_record(path / META_FILE, StepRecord)
         self.step = self.record.step
         self.meta = self.record.run
@@ -81,21 +97,16 @@ class Checkpoint(TensorSet):
         ranks = range(self.world_size) if ranks is None else ranks
         files = {rank_file(self.path, rank): self.record.files[rank] for rank in ranks}
         for path, saved in (files | (self._tokenizer_files() if 0 in ranks else {})).items():
-            try:
-                is_intact = checksum(path) == saved.crc32
-            except OSError as error:
-                raise CheckpointError(f"Cannot read {path}: {error.strerror}.") from error
-            if not is_intact:
-                raise CheckpointError(f"{path} is damaged: its bytes have changed since it was saved.")
+            check_bytes(path, saved)
 
     def _tokenizer_files(self) -> dict[Path, StoredFile]:
         return {self.path / TOKENIZER_FOLDER / name: saved for name, saved in self.record.tokenizer_files.items()}
 
     def _check_files(self) -> None:
         for rank, saved in enumerate(self.record.files):
-            _check_size(rank_file(self.path, rank), saved, f"the shard of rank {rank} of {self.world_size}")
+            check_size(rank_file(self.path, rank), saved, f"the shard of rank {rank} of {self.world_size}")
         for path, saved in self._tokenizer_files().items():
-            _check_size(path, saved, "part of the model's tokenizer")
+            check_size(path, saved, "part of the model's tokenizer")
 
     def _pieces_of(self, name: str, tensor: StoredTensor) -> list[Piece]:
         infos = [TensorInfo(piece.size, tensor.dtype) for piece in tensor.pieces]
@@ -105,19 +116,54 @@ class Checkpoint(TensorSet):
             for rank in piece.ranks
         )
         if not (fit_their_files and _is_whole(tensor)):
-            raise CheckpointError(f"{self.path / META_FILE} is damaged: the pieces of {name} do not make up the whole.")
+            raise Damaged(f"{self.path / META_FILE} is damaged: the pieces of {name} do not make up the whole.")
         return [
             Piece(piece.offset, piece.size, partial(read_box, rank_file(self.path, piece.ranks[0]), name, info))
             for piece, info in zip(tensor.pieces, infos, strict=True)
         ]
 
 
-def _check_size(path: Path, saved: StoredFile, role: str) -> None:
-    if not path.is_file():
-        raise CheckpointError(f"{path} is missing: it is {role}. Copy the whole step folder, with every folder in it.")
-    if (size := path.stat().st_size) != saved.bytes:
+@contextmanager
+def without_readers(folder: Path) -> Iterator[None]:
+    """Keeps new readers out of a step folder. Raises BlockingIOError if it has one."""
+    with ExitStack() as stack:
+        try:
+            lock = stack.enter_context((folder / META_FILE).open("r+b"))  # NFS locks only what is open for writing
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise
+        except OSError:  # a file system without locks
+            pass
+        yield
+
+
+def check_size(path: Path, saved: StoredFile, role: str) -> None:
+    with reading(path):
+        if not path.is_file():
+            raise Damaged(f"{path} is missing: it is {role}. Copy the whole folder, with every folder in it.")
+        size = path.stat().st_size
+    if size != saved.bytes:
         state = "truncated" if size < saved.bytes else "damaged"
-        raise CheckpointError(f"{path} is {state}: it has {size:,} bytes, but was saved with {saved.bytes:,}.")
+        raise Damaged(f"{path} is {state}: it has {size:,} bytes, but was saved with {saved.bytes:,}.")
+
+
+def check_bytes(path: Path, saved: StoredFile) -> None:
+    with reading(path):
+        if checksum(path) != saved.crc32:
+            raise Damaged(f"{path} is damaged: its bytes have changed since it was saved.")
+
+
+def copy_tokenizer(tokenizer: Path | None, folder: Path) -> dict[str, StoredFile]:
+    """Puts a synced copy into a step folder or an export, and returns its files by name."""
+    if tokenizer is None:
+        return {}
+    copy_folder(tokenizer, copy := folder / TOKENIZER_FOLDER)
+    sync_tree(copy)
+    return {
+        file.name: StoredFile(bytes=file.stat().st_size, crc32=checksum(file))
+        for file in sorted(copy.iterdir())
+        if not file.name.startswith(".")  # what a file manager or NFS leaves there may change or go
+    }
 
 
 def write_rank(folder: Path, rank: int, parts: Mapping[str, Part], remove_redundancy: bool) -> RankRecord:
@@ -144,15 +190,17 @@ def seal(folder: Path, step: int, meta: Mapping[str, Any], ranks: Sequence[RankR
     """Adds `meta.json` and the tokenizer to a folder in which every rank has written its file."""
     names = sorted({name for rank in ranks for name in rank.tensors})
     tensors = {name: _join(name, [rank.tensors[name] for rank in ranks if name in rank.tensors]) for name in names}
-    files = [rank.file for rank in ranks]
-    record = StepRecord(format_version=FORMAT_VERSION, step=step, run=dict(meta), files=files, tensors=tensors)
-    if tokenizer:
-        copy_folder(tokenizer, folder / TOKENIZER_FOLDER)
-        sync_tree(folder / TOKENIZER_FOLDER)
-        for file in sorted((folder / TOKENIZER_FOLDER).iterdir()):
-            if not file.name.startswith("."):  # what a file manager or NFS leaves there may change or go
-                record.tokenizer_files[file.name] = StoredFile(bytes=file.stat().st_size, crc32=checksum(file))
-    record.run_crc32, record.contents_crc32 = record.checksum(), record.contents_checksum()
+    files, tokenizer_files = [rank.file for rank in ranks], copy_tokenizer(tokenizer, folder)
+    record = StepRecord(
+        format_version=FORMAT_VERSION,
+        step=step,
+        run=dict(meta),
+        run_crc32=run_checksum(step, dict(meta)),
+        files=files,
+        tensors=tensors,
+        tokenizer_files=tokenizer_files,
+        contents_crc32=contents_checksum(files, tensors, tokenizer_files),
+    )
     write_record(folder / META_FILE, record)
     sync(folder / META_FILE)
     sync(folder)

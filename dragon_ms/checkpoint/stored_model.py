@@ -10,16 +10,31 @@ import numpy as np
 
 from dragon_ms.checkpoint.lineage import Lineage, from_weights
 from dragon_ms.checkpoint.packed import open_packed, pack_weights, packed_bits
-from dragon_ms.checkpoint.records import FORMAT_VERSION, ExportRecord, read_record, write_record
+from dragon_ms.checkpoint.records import (
+    FORMAT_VERSION,
+    Damaged,
+    ExportChecksums,
+    ExportRecord,
+    StoredFile,
+    read_record,
+    write_record,
+)
 from dragon_ms.checkpoint.run_folder import TOKENIZER_FOLDER
-from dragon_ms.checkpoint.step_folder import META_FILE, Checkpoint, tokenizer_in
+from dragon_ms.checkpoint.step_folder import (
+    META_FILE,
+    Checkpoint,
+    check_bytes,
+    check_size,
+    copy_tokenizer,
+    tokenizer_in,
+)
 from dragon_ms.checkpoint.store import find_checkpoint
 from dragon_ms.checkpoint.tensor_file import open_tensors, write_tensors
 from dragon_ms.checkpoint.tensors import Box, LazyTensor, TensorInfo, TensorSet, stored_whole
 from dragon_ms.config import Architecture, parse_model_settings
 from dragon_ms.config.paths import expand_home
 from dragon_ms.data.tokenizers import PretokenizedTokenizer, Tokenizer, load_tokenizer
-from dragon_ms.durable import copy_folder, new_output
+from dragon_ms.durable import new_output
 from dragon_ms.errors import CheckpointError, ConfigError, DataError
 from dragon_ms.model.low_bit.packed_weight import PackedWeight
 from dragon_ms.model.weights import check_fit, weight_specs
@@ -125,7 +140,7 @@ def tokenizer_of(stored: StoredModel) -> Tokenizer:
 
 
 def check_tokenizer(model: StoredModel) -> None:
-    """Before a copy is made. Exports and older checkpoints have no checksums that would show the damage."""
+    """Before a copy is made, whose checksums would vouch for a tokenizer that was broken already."""
     try:
         tokenizer_of(model)
     except DataError as error:
@@ -145,12 +160,12 @@ def write_export(model: StoredModel, folder: Path, dtype: str = "float32", *, pa
     record = ExportRecord(
         format_version=FORMAT_VERSION, model=model.settings.to_mapping(), step=model.step, lineage=list(model.lineage)
     )
-    with new_output(folder) as staged:
-        staged.mkdir()
-        write_tensors(staged / WEIGHTS_FILE, tensors, {"format": "ms", **metadata})
-        write_record(staged / SETTINGS_FILE, record)
-        if model.tokenizer_dir:
-            copy_folder(model.tokenizer_dir, staged / TOKENIZER_FOLDER)
+    with new_output(folder) as draft:
+        draft.mkdir()
+        crc = write_tensors(draft / WEIGHTS_FILE, tensors, {"format": "ms", **metadata})
+        weights = StoredFile(bytes=(draft / WEIGHTS_FILE).stat().st_size, crc32=crc)
+        record.checksums = ExportChecksums(weights=weights, tokenizer_files=copy_tokenizer(model.tokenizer_dir, draft))
+        write_record(draft / SETTINGS_FILE, record)
 
 
 def _open_export(folder: Path) -> StoredModel:
@@ -158,7 +173,20 @@ def _open_export(folder: Path) -> StoredModel:
     settings = _stored_settings(record.model, folder / SETTINGS_FILE)
     tensors, packed = open_packed(folder / WEIGHTS_FILE, settings, *open_tensors(folder / WEIGHTS_FILE))
     source, lineage = stored_whole(folder, tensors), tuple(record.lineage)
-    return StoredModel(folder, settings, source, tokenizer_in(folder), record.step, {}, lineage, packed)
+    model = StoredModel(folder, settings, source, tokenizer_in(folder), record.step, {}, lineage, packed)
+    if record.checksums:
+        _verify_export(folder, record.checksums)
+    return model
+
+
+def _verify_export(folder: Path, checksums: ExportChecksums) -> None:
+    tokenizer = {folder / TOKENIZER_FOLDER / name: saved for name, saved in checksums.tokenizer_files.items()}
+    try:
+        for path, saved in (tokenizer | {folder / WEIGHTS_FILE: checksums.weights}).items():
+            check_size(path, saved, "part of the export")
+            check_bytes(path, saved)
+    except Damaged as error:
+        raise Damaged(f"{error} After an edit by hand, remove checksums from {SETTINGS_FILE}.") from None
 
 
 def _stored_settings(mapping: Any, origin: Path) -> Architecture:

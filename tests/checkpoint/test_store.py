@@ -1,5 +1,6 @@
 import errno
 import json
+import math
 import os
 import shutil
 import stat
@@ -11,10 +12,12 @@ import pytest
 from safetensors.numpy import load_file
 
 from dragon_ms.checkpoint import CheckpointStore, open_checkpoint, step_folder, together
+from dragon_ms.checkpoint.run_folder import RunFolder
 from dragon_ms.checkpoint.step_folder import rank_file
 from dragon_ms.checkpoint.tensors import BFLOAT16
 from dragon_ms.data import ByteTokenizer
 from dragon_ms.errors import CheckpointError, DataError, DragonError
+from dragon_ms.train.divergence import DivergenceWatch
 from tests.checkpoint.helpers import assert_same, on_ranks
 
 
@@ -129,15 +132,136 @@ def test_a_run_whose_checkpoints_are_all_damaged_does_not_start_afresh(tmp_path)
         store.latest()
 
 
-def test_a_damaged_checkpoint_does_not_push_out_a_whole_one(tmp_path):
-    flip_a_bit(rank_file(store_with(tmp_path, [1, 3]).path_of(3), 0))
-    store = CheckpointStore(tmp_path, keep=2)
-    store.latest()
-    store.save(2, tensors_of(2), {})
+def test_a_damaged_checkpoint_is_moved_aside_and_neither_overwritten_nor_counted(tmp_path):
+    store, damaged = store_with(tmp_path, [1, 3], keep=2), []
+    for _ in range(2):
+        flip_a_bit(file := rank_file(store.path_of(3), 0))
+        damaged.append(file.read_bytes())
+        assert store.latest().step == 1
+        assert store.steps() == [1, 3]  # a job that is then refused has changed nothing
+        store.save(3, tensors_of(3), {})
+    truncate(rank_file(store.path_of(3), 0))
     store.save(4, tensors_of(4), {})
-    assert store.steps() == [2, 3, 4]
+
+    aside = [store.folder / f"damaged_step_00000003{suffix}" for suffix in ("", ".1", ".2")]
+    assert sorted(store.folder.iterdir()) == [*aside, store.path_of(1), store.path_of(4)]
+    assert [rank_file(folder, 0).read_bytes() for folder in aside[:2]] == damaged
+
+
+def fail_to_read(monkeypatch, method, path, times):
+    """The next `times` calls of this method of `path` meet an I/O error."""
+    call, failures = getattr(Path, method), iter(range(times))
+
+    def flaky(self, *args, **options):
+        if self == path and next(failures, None) is not None:
+            raise OSError(errno.EIO, os.strerror(errno.EIO))
+        return call(self, *args, **options)
+
+    monkeypatch.setattr(Path, method, flaky)
+    monkeypatch.setattr("dragon_ms.checkpoint.store.READ_RETRY_PAUSES", (0, 0))
+
+
+@pytest.mark.parametrize(
+    ("method", "file"),
+    [("open", "meta.json"), ("open", "rank_0/tensors.safetensors"), ("stat", "rank_0/tensors.safetensors")],
+)
+def test_a_read_error_is_tried_again_and_is_never_damage(tmp_path, monkeypatch, method, file):
+    store = store_with(tmp_path, [1, 2])
+    fail_to_read(monkeypatch, method, store.path_of(2) / file, times=8)
+    for find in (store.latest, lambda: open_checkpoint(tmp_path)):
+        with pytest.raises(CheckpointError, match=r"Input/output error\. That need not be damage"):
+            find()
+    assert store.latest().step == 2
+
+
+def test_a_folder_that_cannot_be_listed_is_not_empty(tmp_path, monkeypatch):
+    store = store_with(tmp_path, [1])
+    fail_to_read(monkeypatch, "iterdir", store.folder, times=1)
+    with pytest.raises(CheckpointError, match="Input/output error"):
+        store.latest()
+
+
+def test_pruning_comes_back_to_a_checkpoint_that_it_could_not_read(tmp_path, monkeypatch):
+    store = store_with(tmp_path, [1], keep=1)
+    fail_to_read(monkeypatch, "open", store.path_of(1) / "meta.json", times=1)
+    store.save(2, tensors_of(2), {})
+    assert store.steps() == [1, 2]
     store.save(3, tensors_of(3), {})
-    assert open_checkpoint(store.path_of(3)).step == 3
+    assert os.listdir(store.folder) == ["step_00000003"]
+
+
+def test_a_checkpoint_is_not_pruned_while_it_is_read(tmp_path):
+    store = store_with(tmp_path, [1], keep=1)
+    reader = open_checkpoint(tmp_path)
+    store.save(2, tensors_of(2), {})
+    assert_same(reader.read("weight"), tensors_of(1)["weight"])
+    del reader
+    store.save(3, tensors_of(3), {})
+    assert store.steps() == [3]
+
+
+def test_a_reader_whose_checkpoint_goes_before_it_is_opened_takes_the_newer_one(tmp_path, monkeypatch, caplog):
+    store, open_file = store_with(tmp_path, [1], keep=1), Path.open
+
+    def save_first(path, *args):
+        monkeypatch.undo()
+        store.save(2, tensors_of(2), {})
+        return open_file(path, *args)
+
+    monkeypatch.setattr(Path, "open", save_first)
+    assert (open_checkpoint(tmp_path).step, caplog.text) == (2, "")
+
+
+@pytest.mark.parametrize(
+    ("losses", "kept"),
+    [
+        ([3, 2.9, 3.1, 2.8, 2.7, 2.7], [6]),
+        ([3, 2.9, 2.8, math.nan, math.nan, math.nan], [2, 6]),  # step 3's update is what ruined the weights
+        ([3, 2.9, 2.8, 9, 6, 5.5], [2, 6]),
+        ([3, 2.9, math.nan, 4, 2.8, 2.7], [6]),
+    ],
+    ids=["noise", "not finite", "finite", "recovered"],
+)
+def test_the_last_checkpoint_before_a_divergence_stays(tmp_path, losses, kept):
+    store, watch = CheckpointStore(tmp_path, keep=1), DivergenceWatch()
+    for step, loss in enumerate([*losses, losses[-1]], start=1):
+        watch.observe(step, loss, skipped=False)
+        store.vouch_for(watch.sound_step)
+        if step <= len(losses):
+            store.save(step, tensors_of(step), {})
+    assert store.steps() == kept
+
+
+def test_the_clocks_checkpoints_push_out_no_others(tmp_path):
+    store, kept = CheckpointStore(tmp_path, keep=2), []
+    for step in range(1, 9):
+        store.save(step, tensors_of(step), {"by_clock": step % 3 != 0})
+        kept.append(store.steps())
+    assert kept == [[1], [1, 2], [2, 3], [3, 4], [3, 5], [3, 6], [3, 6, 7], [3, 6, 8]]
+
+
+def test_losses_on_different_samples_are_not_compared(tmp_path):
+    store = CheckpointStore(tmp_path, keep=1)
+    for step, (samples, loss) in enumerate([("a", 2.0), ("a", 1.0), ("b", 3.0), ("b", 4.0), ("b", 5.0)], start=1):
+        store.save(step, tensors_of(step), {"valid_loss": loss, "valid_samples": samples})
+    assert store.steps() == [2, 3, 5]
+
+
+def test_a_save_follows_a_folder_that_is_moved_in_the_middle_of_it(tmp_path, monkeypatch):
+    run, write = tmp_path / "run", step_folder.write_tensors
+    store_with(run, [1])
+    store = CheckpointStore(RunFolder(run, "job"), keep=1)
+
+    def move_first(*args):
+        monkeypatch.undo()
+        run.rename(tmp_path / "moved")
+        store_with(run, [1])
+        return write(*args)
+
+    monkeypatch.setattr(step_folder, "write_tensors", move_first)
+    store.save(2, tensors_of(2), {})
+    assert os.listdir(run / "checkpoint") == ["step_00000001"]
+    assert list((tmp_path / "moved/checkpoint").iterdir()) == [store.path_of(2)]
 
 
 def test_a_later_format_is_refused_and_not_passed_over(tmp_path):
