@@ -1,6 +1,8 @@
 #!/usr/bin/env bash
 # Runs one node's share of a job, with the arguments of MindFormers' msrun_launcher.sh. It fails when a worker fails.
+# Ctrl-C, SIGTERM or a hang-up has the whole job save and stop, and the status is then 143.
 set -euo pipefail
+readonly STOPPED=143 ECHO_SECONDS=2 SAVING='^Saving a checkpoint' SAVED=': stopped on request'
 
 refuse() {
     printf '%s\n' "$@" >&2
@@ -28,11 +30,116 @@ command -v msrun >/dev/null || refuse "msrun was not found. Run 'make setup', or
 words=()
 eval "words=($command)" # quotes inside COMMAND keep their meaning
 
-status=0
-msrun --worker_num "$workers" --local_worker_num "$local_workers" --master_addr "$master_addr" --master_port "$port" \
-    --node_rank "$node_rank" --log_dir "$log_dir" --cluster_time_out "$timeout" --join True "${words[@]}" || status=$?
-if ((status)); then
-    echo "The job failed. Each worker's log is in $log_dir." >&2
-    grep --no-filename --no-messages ': error: ' "$log_dir"/worker_*.log | sort --unique >&2 || true
+options=(--worker_num "$workers" --local_worker_num "$local_workers" --master_addr "$master_addr" --master_port "$port"
+    --node_rank "$node_rank" --log_dir "$log_dir" --cluster_time_out "$timeout" --join True)
+logs=()
+for ((rank = node_rank * local_workers; rank < (node_rank + 1) * local_workers; rank++)); do
+    logs+=("$log_dir/worker_$rank.log")
+done
+msrun_log=$log_dir/msrun_$node_rank.log
+(umask 077 && mkdir -p "$log_dir") && : >"$msrun_log" || refuse "LOG_DIR $log_dir cannot be written."
+for log in "${logs[@]}"; do # an earlier job's stop must not pass for this one's
+    if grep --quiet --no-messages -e "$SAVING" -e "$SAVED" "$log"; then : >"$log"; fi
+done
+
+set +e
+trap '' PIPE # the Ctrl-C that stops the job also ends a `| tee`
+
+# Sets `state` and `session`, and fails for a process that has ended.
+is_running() {
+    local stat
+    read -r stat 2>/dev/null <"/proc/$1/stat" && read -r state _ _ session _ <<<"${stat##*) }" && [[ $state != Z ]]
+}
+
+# Sorts msrun's children: each worker leads a session, and the scheduler and the logs' `tail`s do not.
+find_children() {
+    local children=() child
+    read -ra children 2>/dev/null <"/proc/$msrun/task/$msrun/children"
+    for child in "${children[@]}"; do
+        is_running "$child" || continue
+        if ((session == child)); then
+            unset "helpers[$child]"
+            running[child]=1
+        else
+            helpers[child]=1
+        fi
+    done
+}
+
+has_workers() {
+    local worker
+    for worker in "${!running[@]}"; do is_running "$worker" || unset "running[$worker]"; done
+    ((${#running[@]}))
+}
+
+# msrun answers Ctrl-C by killing its workers, and dies of SIGTERM without them. So it runs where neither reaches it,
+# beside this function, which passes the request to the workers. That also happens if the launcher is killed.
+supervise() {
+    local running=() helpers=() asked=0 forced=0 state session status child
+    trap 'asked=1' TERM
+    trap 'forced=1' USR1
+    exec </dev/null 2>>"$msrun_log" > >(cat || cat >/dev/null) # msrun would die of a closed pipe
+    msrun "${options[@]}" "${words[@]}" &
+    local msrun=$!
+    while ((!asked)) && is_running $$ && is_running $msrun; do
+        find_children
+        sleep 0.2
+    done
+    if is_running $msrun; then
+        asked=1
+        kill -STOP $msrun # so that it starts no worker unseen
+        sleep 0.2
+        find_children
+        if has_workers; then kill -CONT $msrun; else kill -KILL $msrun; fi
+    fi
+    has_workers && kill -TERM "${!running[@]}"
+    while has_workers; do
+        ((forced)) && for child in "${!running[@]}"; do kill -KILL -- "-$child"; done
+        find_children
+        sleep 0.2
+    done
+    kill -KILL $msrun 2>/dev/null
+    wait $msrun 2>/dev/null
+    status=$?
+    for child in "${!helpers[@]}"; do
+        is_running "$child" && ((session == own_session)) && kill -KILL "$child"
+    done
+    ((asked)) && return $STOPPED
+    return $status
+}
+
+ask_to_stop() {
+    if [[ -z $asked_at ]]; then
+        asked_at=$SECONDS
+        kill -TERM "$supervisor"
+    elif [[ $1 == INT ]] && ((SECONDS - asked_at > ECHO_SECONDS)); then
+        kill -USR1 "$supervisor"
+    fi
+}
+
+is_running $$
+own_session=$session asked_at=
+set -m # a process group of its own
+supervise &
+supervisor=$!
+set +m
+for name in INT TERM HUP; do
+    # shellcheck disable=SC2064
+    trap "ask_to_stop $name 2>/dev/null" $name
+done
+while is_running $supervisor; do wait $supervisor; done # a signal ends the wait early
+wait $supervisor
+status=$?
+((status)) || exit 0
+
+said() { grep --no-filename --no-messages "$1" "${logs[@]}" | sort --unique | grep .; }
+if said "$SAVED" >&2; then # the request may have gone to another node
+    exit $STOPPED
+elif ((status == STOPPED)) && ! { said "$SAVING" && said ': error: '; } >/dev/null; then
+    echo "The job was stopped, and saved nothing more." >&2
+    exit $STOPPED
 fi
-exit "$status"
+cat "$msrun_log" >&2
+echo "The job failed. Each worker's log is in $log_dir." >&2
+said ': error: ' >&2
+exit $((status == STOPPED ? 1 : status))
