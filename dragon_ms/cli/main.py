@@ -13,6 +13,8 @@ import sys
 from collections.abc import Sequence
 
 from dragon_ms.errors import DragonError
+from dragon_ms.train.stopping import end_with_msrun
+from dragon_ms.train.streams import lossy, open_closed_streams
 
 COMMANDS = {
     "train": "Run a YAML file's job: train, fine-tune, evaluate or predict",
@@ -43,6 +45,13 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def run_command(name: str, argv: Sequence[str], prog: str) -> int:
     """Runs one subcommand under the name `prog`."""
+    open_closed_streams()
+    end_with_msrun()
+    with lossy("stderr"):
+        return _run_command(name, argv, prog)
+
+
+def _run_command(name: str, argv: Sequence[str], prog: str) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding.lower() != "utf-8":
         sys.stdout.reconfigure(errors="backslashreplace")  # a model's text need not fit the terminal's locale
     command = importlib.import_module(f"dragon_ms.cli.{name}")
@@ -58,10 +67,13 @@ def run_command(name: str, argv: Sequence[str], prog: str) -> int:
         status = command.run(args) or 0
         sys.stdout.flush()
         return status
-    except BrokenPipeError:  # the reader, such as `head`, has seen enough
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 128 + signal.SIGPIPE
     except (DragonError, OSError, MemoryError, KeyboardInterrupt) as error:
+        try:
+            sys.stdout.flush()
+        except OSError:  # or Python would fail on the same text once more as it exits, and change the status
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if isinstance(error, BrokenPipeError):  # the reader, such as `head`, has seen enough
+            return 128 + signal.SIGPIPE
         if args.debug:
             raise
         return _report(prog, error)

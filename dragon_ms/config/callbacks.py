@@ -4,7 +4,7 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
-from dragon_ms.config.section import Count, OptionalCount, OptionalPath, Positive, Refused, Section
+from dragon_ms.config.section import Count, NonNegative, OptionalCount, OptionalPath, Positive, Refused, Section
 
 
 class MFLossMonitor(Section):
@@ -28,7 +28,6 @@ class CheckpointMonitor(Section):
     refused: ClassVar = {
         "checkpoint_format": Refused("checkpoints that are not safetensors (see `dragon convert`)", ("safetensors",)),
         "directory": Refused("checkpoints outside output_dir", ("",)),
-        "save_checkpoint_seconds": Refused("saving by the clock", (0,)),
         "keep_checkpoint_per_n_minutes": Refused("keeping checkpoints by the clock", (0,)),
         "save_optimizer": Refused("checkpoints without optimizer state (see `dragon convert`)", (True,)),
         "enc_key": Refused("encrypted checkpoints", ()),
@@ -38,8 +37,10 @@ class CheckpointMonitor(Section):
     """The callback."""
     save_checkpoint_steps: Count = 2000
     """Steps between checkpoints."""
+    save_checkpoint_seconds: NonNegative | None = 1800
+    """The longest time between checkpoints, whatever the steps. 0 or null turns the clock off."""
     keep_checkpoint_max: OptionalCount = 5
-    """How many of the newest checkpoints stay, beside the one with the lowest validation loss. -1 keeps all."""
+    """How many of the newest stay, beside the best by validation and the last before a divergence. -1 keeps all."""
     async_save: bool = False
     """Writes in the background while training goes on."""
     remove_redundancy: bool = False

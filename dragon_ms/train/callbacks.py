@@ -1,15 +1,12 @@
 """What the loop tells its observers, and the two that keep its figures: metrics.jsonl and TensorBoard."""
 
-import time
+import math
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from dragon_ms.train.metrics import MetricsFile
-
-_TENSORBOARD_FLUSH_SECONDS = 10.0
 
 
 @dataclass(frozen=True)
@@ -58,17 +55,22 @@ class Metrics(Callback):
 
 
 class TensorBoard(Callback):
-    """Uses MindFormers' tags. It writes from the loop's own thread, so that a failure reaches the loop."""
+    """Uses MindFormers' tags.
+
+    A failed write would end the library's thread, and then block the loop on its queue. So the loop does the flushing.
+    """
 
     def __init__(self, folder: Path, done: int, tokens_per_step: int) -> None:
-        from tensorboardX.event_file_writer import EventsWriter
-        from tensorboardX.proto import event_pb2
+        from tensorboardX import SummaryWriter
 
-        folder.mkdir(parents=True, exist_ok=True)
-        self._writer, self._event = EventsWriter(str(folder / "events"), f".{done + 1}"), event_pb2.Event
-        self._tokens_per_step, self._flushed_at = tokens_per_step, 0.0
-        # On this event TensorBoard forgets the later steps of an earlier launch.
-        self._write(done + 1, session_log={"status": event_pb2.SessionLog.START})
+        self._tokens_per_step = tokens_per_step
+        self._writer = SummaryWriter(
+            str(folder.absolute()),
+            purge_step=done + 1,
+            max_queue=1000,
+            flush_secs=10**6,
+            filename_suffix=f".{done + 1}",
+        )
 
     def after_step(self, record: StepRecord) -> None:
         scalars = {
@@ -87,20 +89,12 @@ class TensorBoard(Callback):
     def after_validation(self, step: int, loss: float) -> None:
         self._write_scalars(step, {"validation-loss": loss})
 
-    def before_save(self) -> None:
-        self._writer.flush()
-
     def close(self) -> None:
         with suppress(OSError):  # a full disk has been reported already
             self._writer.close()
 
     def _write_scalars(self, step: int, scalars: dict[str, float | None]) -> None:
-        values = [{"tag": tag, "simple_value": value} for tag, value in scalars.items() if value is not None]
-        self._write(step, summary={"value": values})
-
-    def _write(self, step: int, **contents: Any) -> None:
-        now = time.time()
-        self._writer.write_event(self._event(wall_time=now, step=step, **contents))
-        if now - self._flushed_at > _TENSORBOARD_FLUSH_SECONDS:
-            self._writer.flush()
-            self._flushed_at = now
+        for tag, value in scalars.items():
+            if value is not None and math.isfinite(value):
+                self._writer.add_scalar(tag, value, step)
+        self._writer.flush()

@@ -4,7 +4,7 @@ import errno
 import secrets
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -15,7 +15,10 @@ from dragon_ms.checkpoint.run_folder import (
     CONFIG_FILE,
     LOCK_FILE,
     MANIFEST_FILE,
+    MARKER_PREFIX,
+    METRICS_FILE,
     TOKENIZER_FOLDER,
+    RunFolder,
     log_file,
 )
 from dragon_ms.checkpoint.stored_model import SETTINGS_FILE as EXPORT_FILE
@@ -36,74 +39,85 @@ def on_primary(world: World, action: Callable[[], object]) -> None:
 
 
 @contextmanager
-def hold(config: Config, world: World) -> Iterator[None]:
+def hold(config: Config, world: World) -> Iterator[RunFolder]:
     """Makes the folder and locks it. The system releases the lock of a job that was killed."""
-    folder = config.output_dir
+    name, job = config.output_dir, world.broadcast(secrets.token_hex(4))
     with ExitStack() as stack:
         stack.enter_context(_explaining_full_disk(config))
-        on_primary(world, lambda: _check_free(folder))
-        on_primary(world, lambda: stack.callback(_lock(folder).release))
-        if world.size > 1:
-            _check_shared(folder, world)
-        yield
+        on_primary(world, lambda: _check_free(name))
+        on_primary(world, lambda: stack.enter_context(_locked(name, job)))
+        yield together(world, lambda: _find(name, job))
 
 
-def describe_run(config: Config, tokenizer: Tokenizer, manifest: Json) -> None:
+def begin_writing(home: RunFolder, world: World) -> None:
+    """Call it once every check has passed. A job that is still at work here, having lost its lock file, stops."""
+
+    def take_over() -> None:
+        if home.is_lost():
+            raise ConfigError(f"{home.name} was deleted, or taken by another job, while this one was starting.")
+        for marker in set(home.anchor.glob(f"{MARKER_PREFIX}*")) - {home.marker}:
+            marker.unlink(missing_ok=True)
+
+    on_primary(world, take_over)
+
+
+def describe_run(config: Config, tokenizer: Tokenizer, manifest: Json, folder: Path | None = None) -> None:
     """Writes the files that say what the run is."""
-    tokenizer.save(config.output_dir / TOKENIZER_FOLDER)
-    write_whole(config.output_dir / CONFIG_FILE, dump_config(config))
-    write_manifest(config.output_dir, manifest)
+    folder = folder or config.output_dir
+    tokenizer.save(folder / TOKENIZER_FOLDER)
+    write_whole(folder / CONFIG_FILE, dump_config(config))
+    write_manifest(folder, manifest)
 
 
 def _check_free(folder: Path) -> None:
     """A run overwrites files of common names, and an export would be loaded in place of the checkpoints beside it."""
-    settings, manifest = folder / CONFIG_FILE, folder / MANIFEST_FILE
+    manifest = folder / MANIFEST_FILE
     has_run = log_file(folder, 0).parent.is_dir() or (folder / CHECKPOINT_FOLDER).is_dir()
+    foreign = [name for name in (CONFIG_FILE, METRICS_FILE) if (folder / name).is_file()]
+    if manifest.is_file() and b'"parallel_spec"' not in manifest.read_bytes():  # `dragon plan`'s may be replaced
+        foreign.append(MANIFEST_FILE)
     if (folder / EXPORT_FILE).is_file():
         problem = "an export"
-    elif not has_run and settings.is_file():
-        problem = f"a {CONFIG_FILE} that no run wrote, and that this one would overwrite"
-    elif not has_run and manifest.is_file() and b'"parallel_spec"' not in manifest.read_bytes():  # a plan's may go
-        problem = f"a {MANIFEST_FILE} that no run wrote, and that this one would overwrite"
+    elif foreign and not has_run:
+        problem = f"a {foreign[0]} that no run wrote, and that this one would overwrite"
     else:
         return
     raise ConfigError(f"output_dir {folder} holds {problem}. Give the run a folder of its own with --output_dir.")
 
 
-def _lock(folder: Path) -> FileLock:
-    lock = FileLock(folder / LOCK_FILE, blocking=False)
+@contextmanager
+def _locked(name: Path, job: str) -> Iterator[None]:
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        name.mkdir(parents=True, exist_ok=True)
+        home = RunFolder(name, job)
+        lock = FileLock(home.anchor / LOCK_FILE, blocking=False)
         lock.acquire()
+        home.marker.touch()
     except Timeout:
         raise ConfigError(
-            f"Another run is using {folder}. Wait for it to end, or give this one its own folder with --output_dir."
+            f"Another run is using {name}. Wait for it to end, or give this one its own folder with --output_dir."
         ) from None
     except OSError as error:
-        cause = "it is a file" if folder.is_file() else error.strerror
-        raise ConfigError(f"output_dir {folder} cannot be used: {cause}. Choose another with --output_dir.") from error
-    return lock
-
-
-def _check_shared(folder: Path, world: World) -> None:
-    marker = folder / f".job_{world.broadcast(secrets.token_hex(8))}"
-
-    def find_marker() -> None:
-        deadline = time.monotonic() + _SHARING_PATIENCE
-        while not marker.exists():
-            if time.monotonic() > deadline:
-                raise ConfigError(
-                    f"output_dir {folder} is not the folder that rank 0 writes to. "
-                    "A job on several nodes needs it on a file system that they all share."
-                )
-            time.sleep(0.2)
-
+        cause = "it is a file" if name.is_file() else error.strerror
+        raise ConfigError(f"output_dir {name} cannot be used: {cause}. Choose another with --output_dir.") from error
     try:
-        on_primary(world, marker.touch)
-        together(world, find_marker)
+        yield
     finally:
-        if world.is_primary:
-            marker.unlink(missing_ok=True)
+        with suppress(OSError):
+            home.marker.unlink()
+        lock.release()
+
+
+def _find(name: Path, job: str) -> RunFolder:
+    deadline = time.monotonic() + _SHARING_PATIENCE
+    while not (name / f"{MARKER_PREFIX}{job}").exists():
+        if time.monotonic() > deadline:
+            raise ConfigError(
+                f"output_dir {name} is not the folder that rank 0 writes to. "
+                "A job on several nodes needs it on a file system that they all share."
+            )
+        time.sleep(0.2)
+    return RunFolder(name, job)
 
 
 @contextmanager

@@ -6,19 +6,24 @@ import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
 
 from dragon_ms.checkpoint import CheckpointStore
 from dragon_ms.data import Batch, ValidationBatches, join_row_hashes, prefetch, row_hashes
 from dragon_ms.errors import DataError, DragonError
 from dragon_ms.parallel import World
 from dragon_ms.train.callbacks import Callback, StepRecord
+from dragon_ms.train.divergence import DivergenceWatch
 from dragon_ms.train.extension import Extension
 from dragon_ms.train.job import Job
 from dragon_ms.train.rates import rates_at
-from dragon_ms.train.start import resume_flag
-from dragon_ms.train.stopping import Stopped, StopRequest
+from dragon_ms.train.saving import FolderLost, Saver, Snapshot
+from dragon_ms.train.start import branch_flags
+from dragon_ms.train.stopping import Stopped, StopRequest, end_with_msrun
 
 if TYPE_CHECKING:
     from dragon_ms.train.step import StepResult, TrainStep
@@ -31,6 +36,9 @@ class _Note(NamedTuple):
     """What a rank tells the others before a step."""
 
     stops: bool
+    has_lost_folder: bool
+    has_failed_save: bool
+    is_save_due: bool
     problem: str | None
     hashed_rows: Sequence[Sequence[int]]
 
@@ -66,24 +74,40 @@ class Loop:
 
     def __post_init__(self) -> None:
         self.config, start = self.job.config, self.job.start
-        self.done = self._saved = start.done
+        self.done = start.done
         self.skips = Skips(**start.checkpoint.meta["skipped"]) if start.checkpoint else Skips()
+        saved_watch = start.checkpoint.meta.get("divergence") if start.checkpoint else None
+        self._watch = DivergenceWatch(**saved_watch or {"sound_step": self.done - self.skips.in_a_row})
         self._transfer = start.transfer(self.config)
+        self._saver = Saver(self.job, self.world, self.store, self._snapshot)
         if start.checkpoint:
             for extension in self.extensions:
                 extension.restore(start.checkpoint)
+        start.release()
+        self.store.vouch_for(self._watch.sound_step)
 
     def run(self) -> None:
-        interval = self.config.checkpoint_monitor.save_checkpoint_steps
+        end_with_msrun()
         with StopRequest() as stop, self._batches() as batches:
-            while self.done < self.job.total_steps:
-                self._advance(batches, stop)
-                is_last = self.done == self.job.total_steps
-                if is_last or self.done % self.config.eval_step_interval == 0:
-                    self._validate()
-                if is_last or self.done % interval == 0:
-                    self._save()
-            self.store.wait()
+            try:
+                self._run_steps(batches, stop)
+            except FolderLost:
+                raise self._saver.rescue() from None
+            except Exception:
+                self.store.drain()
+                raise
+
+    def _run_steps(self, batches: Batches, stop: StopRequest) -> None:
+        while self.done < self.job.total_steps:
+            self._advance(batches, stop)
+            is_last = self.done == self.job.total_steps
+            if is_last or self.done % self.config.eval_step_interval == 0:
+                self._validate()
+            if is_last and self._watch.sound_step == self.done:
+                self.store.vouch_for(self.done + 1)  # no step is left to do that
+            if is_last or self.done % self.config.checkpoint_monitor.save_checkpoint_steps == 0:
+                self._saver.save()
+        self._saver.wait()
 
     def _batches(self) -> AbstractContextManager[Batches]:
         steps = range(self.done + 1, self.job.total_steps + 1)
@@ -93,16 +117,20 @@ class Loop:
 
     def _advance(self, batches: Batches, stop: StopRequest) -> None:
         number = self.done + 1
-        for callback in self.callbacks:
-            callback.before_step(number)
         started = time.perf_counter()
         try:
-            batch, batch_hash = self._agree_on_batch(batches, stop)
+            batch, batch_hash, is_save_due = self._agree_on_batch(batches, stop)
+            waited = time.perf_counter() - started
+            if is_save_due and self._saver.saved < self.done:
+                self._saver.save(by_clock=True)
+            for callback in self.callbacks:
+                callback.before_step(number)
+            started = time.perf_counter() - waited
             for extension in self.extensions:
                 assert batch is not None  # they refuse pipelines
                 batch = extension.before_update(number, batch)
         except DataError as error:
-            raise DataError(f"{error}\n{self._save_and_advise()}") from error
+            raise DataError(f"{error}\n{self._saver.save_before_stopping(self.done)}") from error
         rates = rates_at(self.config, self.done, self.job.total_steps, self._transfer)
         result = self.step(batch, number, rates)
         figures = {key: value for each in self.extensions for key, value in each.after_update(result, rates).items()}
@@ -122,25 +150,35 @@ class Loop:
             y,
             figures,
         )
-        for callback in self.callbacks:
+        for callback in self._observers():
             callback.after_step(record)
+        self._watch.observe(number, loss, result.skipped)
+        self.store.vouch_for(self._watch.sound_step)
         self._count_skip(result)
 
-    def _agree_on_batch(self, batches: Batches, stop: StopRequest) -> tuple[Batch | None, str]:
-        """This rank's rows, and the global batch's hash. A signal or bad data on any rank stops them all."""
+    def _agree_on_batch(self, batches: Batches, stop: StopRequest) -> tuple[Batch | None, str, bool]:
+        """This rank's rows, the global batch's hash, and whether to save first. What stops one rank stops them all."""
         batch, problem = None, None
         try:
             _, batch = next(batches)
         except DataError as error:
             problem = str(error)
         hashed = [] if batch is None else list(zip(map(int, self.step.rows), row_hashes(batch).tolist(), strict=True))
-        notes = [_Note(*note) for note in self.world.gather(_Note(stop.received, problem, hashed))]
+        saver = self._saver
+        own = _Note(
+            stop.received, saver.has_lost_folder(), self.store.has_failed(), saver.clock.is_due(), problem, hashed
+        )
+        notes = [_Note(*note) for note in self.world.gather(own)]
+        if any(note.has_lost_folder for note in notes):
+            raise FolderLost
+        if any(note.has_failed_save for note in notes):
+            saver.wait()
         if any(note.stops for note in notes):
-            raise Stopped(f"stopped on request. {self._save_and_advise()}")
+            raise Stopped(f"stopped on request. {saver.save_before_stopping(self.done)}")
         if problem := next((note.problem for note in notes if note.problem), None):
             raise DataError(problem)
         hashes = {row: row_hash for note in notes for row, row_hash in note.hashed_rows}
-        return batch, join_row_hashes([hashes[row] for row in sorted(hashes)])
+        return batch, join_row_hashes([hashes[row] for row in sorted(hashes)]), any(note.is_save_due for note in notes)
 
     def _count_skip(self, result: "StepResult") -> None:
         # While a dynamic loss scale is still falling, overflows are how it finds its level.
@@ -150,11 +188,15 @@ class Loop:
         if result.skipped:
             logger.warning("Step %d was skipped: its gradient is not finite (%d so far)", self.done, self.skips.total)
         if self.skips.in_a_row >= self.config.training.max_skipped_steps:
-            self.store.wait()
+            self._saver.wait()
+            sound = [step for step in self.store.steps() if step < self._watch.sound_step]
+            advice = "start again with another --output_dir: no checkpoint is from before the trouble."
+            if sound:
+                advice = f"go on from step {sound[-1]} with {branch_flags(self.config, self.store.path_of(sound[-1]))}"
             raise DragonError(
                 f"The gradient was not finite in {self.skips.in_a_row} steps in a row, up to step {self.done}, so the "
-                "run has stopped. Lower the learning rate or set runner_wrapper.use_clip_grad, and start again from "
-                "a checkpoint before those steps. The limit is training.max_skipped_steps."
+                "run has stopped (the limit is training.max_skipped_steps). Lower the learning rate or set "
+                f"runner_wrapper.use_clip_grad, and {advice}"
             )
 
     def _validate(self) -> None:
@@ -162,28 +204,27 @@ class Loop:
             return
         self.valid_loss = validation_loss(self.step, self.job.data.valid)
         logger.info("Step %d: validation loss %.4f", self.done, self.valid_loss)
-        for callback in self.callbacks:
+        for callback in self._observers():
             callback.after_validation(self.done, self.valid_loss)
 
-    def _save(self) -> None:
-        for callback in self.callbacks:
-            callback.before_save()
-        meta = {**self.meta, "counters": self.step.counters(), "skipped": dict(vars(self.skips))}
-        if self.valid_loss is not None and math.isfinite(self.valid_loss):
-            meta["valid_loss"] = self.valid_loss
-        extra = {name: array for extension in self.extensions for name, array in extension.tensors().items()}
-        path = self.store.save(self.done, {**self.step.tensors(), **extra}, meta)
-        self._saved = self.done
-        logger.info(
-            "Step %d: %s %s", self.done, "saving" if self.config.checkpoint_monitor.async_save else "saved", path
-        )
+    def _observers(self) -> Sequence[Callback]:
+        """Their files are no longer this job's once its folder is lost."""
+        return () if self._saver.has_lost_folder() else self.callbacks
 
-    def _save_and_advise(self) -> str:
-        if self._saved < self.done:
-            self._save()
-        self.store.wait()
-        if not self.store.steps():
-            return "No step had finished."
-        return (
-            f"Step {self.done} is saved in {self.store.path_of(self.done)}; continue with {resume_flag(self.config)}."
-        )
+    def _snapshot(self) -> Snapshot:
+        for callback in self._observers():
+            callback.before_save()
+        meta = {**self.meta, "counters": self.step.counters(), "skipped": asdict(self.skips)}
+        meta["divergence"] = asdict(self._watch)
+        if self.valid_loss is not None and math.isfinite(self.valid_loss):
+            meta |= {"valid_loss": self.valid_loss, "valid_samples": self._valid_samples}
+        extra = {name: array for extension in self.extensions for name, array in extension.tensors().items()}
+        return Snapshot(self.done, {**self.step.tensors(), **extra}, meta)
+
+    @cached_property
+    def _valid_samples(self) -> str:
+        """Tells apart the validation sets that a run may have had in its launches."""
+        assert self.job.data.valid
+        samples = self.job.data.valid.samples
+        ends = samples.take(np.array([0, len(samples) - 1]))
+        return f"{len(samples)} {join_row_hashes(row_hashes(ends).tolist())}"

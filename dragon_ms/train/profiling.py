@@ -34,7 +34,7 @@ class Profile(Callback):
         if self._profiler is not None:
             profiler, self._profiler = self._profiler, None
             profiler.stop()
-            logger.info("The profile is in %s", self._folder)
+            logger.info("The profile is in %s", self._folder.resolve())
 
     def _new_profiler(self) -> Any:
         from mindspore import profiler
@@ -47,6 +47,6 @@ class Profile(Callback):
             activities=[activity.CPU, *device],
             profile_memory=config.profile_memory,
             start_profile=False,
-            on_trace_ready=profiler.tensorboard_trace_handler(str(self._folder.absolute())),
+            on_trace_ready=profiler.tensorboard_trace_handler(str(self._folder.resolve())),
             experimental_config=profiler._ExperimentalConfig(profiler_level=level),
         )

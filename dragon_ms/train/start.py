@@ -2,7 +2,9 @@
 
 import json
 import logging
+import shlex
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from dragon_ms.checkpoint import Checkpoint, CheckpointStore, StoredModel
@@ -34,6 +36,10 @@ class Start:
             return config.training.init_transfer
         return validate(InitTransfer, self.checkpoint.meta.get("init_transfer"))
 
+    def release(self) -> None:
+        """Once all is read, the run that saved it may prune it."""
+        _release(self.checkpoint, self.weights and self.weights.source)
+
     def autotune_report(self, config: Config) -> Any:
         """The search of an earlier launch of this run, whether or not that reached a checkpoint."""
         if self.checkpoint:
@@ -60,6 +66,7 @@ def find_start(config: Config, store: CheckpointStore, source: StoredModel | Non
                 f"load_checkpoint names {named.name}, but this folder's run has reached step {checkpoint.step}. "
                 "To branch from the older checkpoint, choose another output_dir; to go on, remove load_checkpoint."
             )
+        _release(source and source.source)
         return Start(checkpoint)
     if source and isinstance(source.source, Checkpoint) and _continues_source(config):
         return Start(source.source)
@@ -80,6 +87,20 @@ def resume_flag(config: Config) -> str:
     return "--resume_training True"
 
 
+def branch_flags(config: Config, checkpoint: Path) -> str:
+    """What to add to this job's command so that it goes on from an older checkpoint, in a new folder."""
+    exact = "--training.launch_mode resume_exact_run"
+    if config.training.init_transfer.enabled:
+        exact += " --training.init_transfer null"
+    return f"{exact} --load_checkpoint {shlex.quote(str(checkpoint))} --output_dir NEW"
+
+
+def _release(*opened: object) -> None:
+    for each in opened:
+        if isinstance(each, Checkpoint):
+            each.release()
+
+
 def _continues_source(config: Config) -> bool:
     """Whether `load_checkpoint` names a run to go on with, as in MindFormers, and not just weights."""
     if config.training.launch_mode:
@@ -91,5 +112,5 @@ def _continues_source(config: Config) -> bool:
 def _of_earlier_launch(config: Config, key: str) -> Any:
     try:
         return json.loads((config.output_dir / MANIFEST_FILE).read_bytes())[key]
-    except (OSError, ValueError, KeyError, TypeError):
+    except (FileNotFoundError, ValueError, KeyError, TypeError):
         return None

@@ -1,9 +1,12 @@
-"""Ctrl-C and SIGTERM become a request that the loop serves between two steps.
+"""Ctrl-C, SIGTERM, a hang-up and the end of `msrun` become a request that the loop serves between two steps.
 
-The two cannot be told apart: each run of a graph installs MindSpore's own SIGINT handler, which raises SIGTERM.
+The first two cannot be told apart: each run of a graph installs MindSpore's own SIGINT handler, which raises SIGTERM.
 """
 
+import atexit
+import ctypes
 import os
+import re
 import signal
 import threading
 import time
@@ -14,6 +17,8 @@ from typing import Any
 from dragon_ms.errors import DragonError
 
 _ECHO_SECONDS = 2.0  # launchers pass on a signal that their workers have already had
+_JOINED_MSRUN = re.compile(r"(msrun|cluster\.run) (.* )?--join[ =]True ")
+_PR_SET_PDEATHSIG = 1
 
 
 class Stopped(DragonError):
@@ -32,17 +37,45 @@ class StopRequest:
 
     def __enter__(self) -> "StopRequest":
         if threading.current_thread() is threading.main_thread():  # Python lets no other thread set handlers
-            self._previous = {number: signal.signal(number, self._handle) for number in (signal.SIGINT, signal.SIGTERM)}
+            hang_up = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]  # as under nohup
+            numbers = (signal.SIGINT, signal.SIGTERM, *hang_up)
+            self._previous = {number: signal.signal(number, self._handle) for number in numbers}
         return self
 
     def __exit__(self, *_: object) -> None:
         for number, handler in self._previous.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
-    def _handle(self, _number: int, _frame: FrameType | None) -> None:
+    def _handle(self, number: int, _frame: FrameType | None) -> None:
         if not self.received:
             self.received, self._received_at = True, time.monotonic()
             with suppress(OSError):  # not through sys.stderr, which the interrupted code may be using
                 os.write(2, b"\nSaving a checkpoint before stopping.\n")
-        elif os.isatty(2) and time.monotonic() - self._received_at > _ECHO_SECONDS:
+        elif number != signal.SIGHUP and os.isatty(2) and time.monotonic() - self._received_at > _ECHO_SECONDS:
             raise KeyboardInterrupt
+
+
+def end_with_msrun() -> None:
+    """Has the system send this worker SIGTERM when its `msrun` ends, which passes on no signal itself.
+
+    Without `--join True`, `msrun` is meant to leave its workers behind.
+    """
+    if "MS_SCHED_HOST" not in os.environ or os.environ.get("MS_ROLE") == "MS_SCHED":
+        return
+    import psutil
+
+    with suppress(psutil.Error):
+        msrun = psutil.Process(os.getppid())
+        if not _JOINED_MSRUN.search(" ".join(msrun.cmdline())):
+            return
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGTERM))
+        if os.getppid() != msrun.pid:
+            signal.raise_signal(signal.SIGTERM)
+        tails = [child for child in msrun.children() if child.name() == "tail"]
+
+        @atexit.register
+        def end_tails() -> None:
+            """They show the workers' logs, and would hold the terminal or a pipe for ever."""
+            for tail in tails if os.getppid() != msrun.pid else ():
+                with suppress(psutil.Error):
+                    tail.terminate()
