@@ -12,6 +12,7 @@ import numpy as np
 
 from dragon_ms.checkpoint.records import Ancestor
 from dragon_ms.checkpoint.tensor_file import raw_bytes
+from dragon_ms.config.transfer import FROM_INTERFACE
 
 Lineage = tuple[Ancestor, ...]
 _NAME_BYTES = 8
@@ -29,7 +30,13 @@ def run_lineage(identity: Mapping[str, Any], resumed: HasLineage | None, parent:
     else:
         earlier = list(parent.lineage if parent else ())
         own = Ancestor(run=name_of([identity, as_json(earlier)]))
-    return [*as_json(earlier), {"run": own.run}]
+    return [*([] if has_new_ends(identity) else as_json(earlier)), {"run": own.run}]
+
+
+def has_new_ends(run: Mapping[str, Any]) -> bool:
+    """Whether a run's embedding or head did not start as its parent's. It is then an origin, as a fresh run is."""
+    transfer = run.get("init_transfer") or {}
+    return any(transfer.get(key) for key in ("fresh_vocabulary", *FROM_INTERFACE))
 
 
 def from_weights(weights: Iterable[np.ndarray]) -> Lineage:

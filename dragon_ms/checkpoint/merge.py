@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dragon_ms.checkpoint.lineage import Lineage, as_json, common_ancestry, describe_lineage, name_of
+from dragon_ms.checkpoint.lineage import Lineage, as_json, common_ancestry, describe_lineage, has_new_ends, name_of
 from dragon_ms.checkpoint.records import Ancestor
 from dragon_ms.checkpoint.stored_model import StoredModel, tokenizer_of
 from dragon_ms.checkpoint.tensors import LazyTensor, TensorInfo, stored_whole
@@ -144,14 +144,16 @@ def _check_tokenizers(models: Sequence[StoredModel]) -> None:
 
 
 def _lineage(models: Sequence[StoredModel], allow_unrelated: bool) -> Lineage:
-    lineages = [model.lineage for model in models]
+    lineages = [model.lineage[-1:] if has_new_ends(model.meta) else model.lineage for model in models]
     shared = common_ancestry(lineages)
     if not (shared or allow_unrelated):
-        origins = "".join(f"\n  {model.path}: {describe_lineage(model.lineage)}" for model in models)
+        origins = "".join(
+            f"\n  {model.path}: {describe_lineage(own)}" for model, own in zip(models, lineages, strict=True)
+        )
         raise CheckpointError(
             f"The models have no common parent, so their embeddings do not agree and cannot be averaged:{origins}\n"
-            "Fine-tune each from one model with load_checkpoint. If they were, by another trainer, "
-            "add --allow_unrelated."
+            "Fine-tune each from one model with load_checkpoint, keeping its embedding and head. "
+            "If they were, by another trainer, add --allow_unrelated."
         )
     name = name_of([as_json(lineage) for lineage in lineages])
     return (*shared, Ancestor(run=name, merged=[str(lineage[-1]) for lineage in lineages]))

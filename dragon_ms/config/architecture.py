@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import Field
 
-from dragon_ms.config.section import Count, Refused, Section, flatten, spelled
+from dragon_ms.config import dialects
+from dragon_ms.config.section import Count, Section, flatten, spelled
 
 if TYPE_CHECKING:
     from dragon_ms.config.root import Config
@@ -15,28 +16,9 @@ LayerCount = Annotated[Count, Field(le=4096)]  # layers are listed one by one be
 ArchitectureT = TypeVar("ArchitectureT", bound="Architecture")
 
 
-class Architecture(Section):
+class Architecture(Section, dialect=dialects.ANY_ARCHITECTURE):
     """Everything that defines a model. A checkpoint and an export store it."""
 
-    aliases: ClassVar = {"num_hidden_layers": "n_layer", "hidden_size": "n_embd", "num_attention_heads": "n_head"}
-    inert: ClassVar[tuple[str, ...]] = (
-        *("architectures", "type", "batch_size", "block_size", "use_flash_attention"),
-        *("bos_token_id", "eos_token_id", "pad_token_id", "input_sliced_sig", "use_past", "checkpoint_name_or_path"),
-        *("use_contiguous_weight_layout_attention",),
-    )
-    refused: ClassVar = {
-        "params_dtype": Refused("master weights that are not float32", ("float32",)),
-        "param_init_type": Refused("master weights that are not float32", ("float32",)),
-        "layernorm_compute_dtype": Refused("norms that are not float32", ("float32",)),
-        "rotary_dtype": Refused("rotations that are not float32", ("float32",)),
-        "fp32_residual_connection": Refused("a residual stream that is not float32", (True,)),
-        "tie_word_embeddings": Refused("an output head tied to the embedding"),
-        "untie_embeddings_and_output_weights": Refused("an output head tied to the embedding", (True,)),
-        "add_bias_linear": Refused("biases"),
-        "attention_bias": Refused("biases"),
-        "attention_dropout": Refused("dropout on attention scores", (0,)),
-        "hidden_dropout": Refused("dropout on the residual stream", (0,)),
-    }
     execution_keys: ClassVar[tuple[str, ...]] = ("fused_kernels", "offset", "pp_interleave_num")
     """They choose how the function is computed, or restate another key; a run may be resumed with other values."""
     splits_vocabulary: ClassVar[bool] = False

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field, model_validator
 
+from dragon_ms.config import dialects
 from dragon_ms.config.section import BadKey, Count, Natural, Positive
 from dragon_ms.config.variants import LayerFeature
 
@@ -81,10 +82,8 @@ class AttentionResidual(DepthAttention):
     """Earlier layers that a layer sees. Unset: all."""
 
 
-class BlockAttentionResidual(DepthAttention):
+class BlockAttentionResidual(DepthAttention, dialect=dialects.BLOCK_ATTENTION_RESIDUAL):
     """The same, with the older layers merged into blocks."""
-
-    inert = ("cache_block_summaries", "two_phase_compute")
 
     layers_per_block: Count = 2
     """Layers that are merged into one summary."""

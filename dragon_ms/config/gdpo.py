@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Iterator
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
 from pydantic import Field, model_validator
 
-from dragon_ms.config.section import BadKey, Count, Fraction, NonNegative, OptionalPath, Refused, Section
+from dragon_ms.config import dialects
+from dragon_ms.config.section import BadKey, Count, Fraction, NonNegative, OptionalPath, Section
 from dragon_ms.config.switched import Switched
 
 
@@ -40,10 +41,8 @@ class HardGate(Section):
         yield from (key for kind, key in {"percentile": "quantile", "fixed": "threshold"}.items() if kind != self.type)
 
 
-class GdpoSettings(Switched):
+class GdpoSettings(Switched, dialect=dialects.GDPO):
     """Trains on groups of the model's own continuations of prompts, in place of a corpus."""
-
-    refused: ClassVar = {"advantage_ema_decay": Refused("a running mean of the advantages", (0,))}
 
     prompts: OptionalPath = None
     """One prompt a line; or a `.jsonl` file of objects with `prompt`, whose other fields go to the rewards."""

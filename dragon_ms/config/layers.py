@@ -10,7 +10,8 @@ from typing import Any, get_args
 from pydantic import SecretStr, TypeAdapter, ValidationError
 from pydantic.fields import FieldInfo
 
-from dragon_ms.config.explain import KeyPath, all_sections
+from dragon_ms.config.architecture import Architecture
+from dragon_ms.config.explain import KeyPath, all_sections, own_names
 from dragon_ms.config.model import ModelSettings, architecture_of
 from dragon_ms.config.paths import expand_home
 from dragon_ms.config.root import Config
@@ -21,14 +22,8 @@ MAX_FILES = 64
 Overrides = Iterable[str] | Mapping[str, Any]
 """`a.b=VALUE` texts whose values are YAML, or a mapping from dotted keys to values."""
 
-
-_OTHER_NULLS = ("", "~", "Null", "NULL")
-# Scripts rely on these keys taking even those as text, and on every other key being unset by them. It never grows.
-_KEYS_WITH_ONE_NULL = (
-    *("prompt", "input_data", "template", "pattern"),
-    *("output_dir", "load_checkpoint", "cache_dir", "vocab_path", "path"),
-)
-_NAMES = ("max_device_memory", "encoding", "target_modules")  # strings, but not free text
+_OF_ANY_MODEL = ("seq_length", "vocab_size", "compute_dtype", "fused_kernels", "pp_interleave_num")
+"""Keys of `model_config` that describe the data and the device, so that another `model_type` keeps them."""
 
 
 def read_with_bases(path: Path) -> Document:
@@ -47,7 +42,7 @@ def apply_overrides(document: Document, overrides: Overrides) -> None:
         for step in path[:-1]:
             slot = _slot(parent, step, key)
             if parent[slot] is None:
-                parent[slot] = {}
+                parent[slot] = [] if step == "callbacks" else {}
             parent = parent[slot]
             place.append(str(slot))
         slot = _slot(parent, path[-1], key)
@@ -87,14 +82,18 @@ def _merge(base: Any, top: Any) -> Any:
     """Tables merge by key, unless the upper one changes their `type` or `model_type`; anything else is replaced."""
     if not (isinstance(base, dict) and isinstance(top, dict)):
         return top
-    if any(key in base and top.get(key, base[key]) != base[key] for key in ("type", "model_type")):
-        return top
-    if "model_type" not in base and _leaves_bdh(base, top):
+    if _changes(base, top, "model_type") or ("model_type" not in base and _leaves_bdh(base, top)):
+        base = {key: value for key, value in base.items() if Architecture.aliases.get(key, key) in _OF_ANY_MODEL}
+    elif _changes(base, top, "type"):
         return top
     merged = dict(base)
     for key in top:
         _make_way(merged, key)
     return merged | {key: _merge(merged.get(key), value) for key, value in top.items()}
+
+
+def _changes(base: dict[str, Any], top: dict[str, Any], key: str) -> bool:
+    return key in base and key in top and top[key] != base[key]
 
 
 def _leaves_bdh(base: dict[str, Any], top: dict[str, Any]) -> bool:
@@ -108,7 +107,7 @@ def _leaves_bdh(base: dict[str, Any], top: dict[str, Any]) -> bool:
 
 def _make_way(table: dict[str, Any], key: str) -> None:
     """Readies a lower layer's table for `key`: another name of it is renamed, and a rival of it is dropped."""
-    own_name, rivals = _related_keys()
+    own_name, rivals = own_names(Config), _rivals()
     name = own_name.get(key, key)
     for other in list(table):
         other_name = own_name.get(other, other)
@@ -119,10 +118,8 @@ def _make_way(table: dict[str, Any], key: str) -> None:
 
 
 @cache
-def _related_keys() -> tuple[dict[str, str], set[tuple[str, ...]]]:
-    sections = all_sections(Config)
-    own_name = {alias: name for section in sections for alias, name in section.aliases.items()}
-    return own_name, {pair for section in sections for group in section.rivals for pair in permutations(group, 2)}
+def _rivals() -> set[tuple[str, ...]]:
+    return {pair for section in all_sections(Config) for group in section.rivals for pair in permutations(group, 2)}
 
 
 def _split_override(text: str) -> tuple[str, Any]:
@@ -136,15 +133,10 @@ def _split_override(text: str) -> tuple[str, Any]:
 
 def _stays_as_typed(name: str, written: str) -> bool:
     """Free text and paths, which YAML would mangle: `ROMEO:` would become a table, and `run #2` would lose its end."""
-    field = _text_fields().get(name)
-    is_strict = name in _KEYS_WITH_ONE_NULL
-    bare = written if is_strict else written.strip()
+    field, bare = _text_fields().get(name), written.strip()
     if field is None or bare == "null" or _ends(bare) in ("''", '""'):
         return False
-    if is_strict:
-        return not (_ends(written.strip()) == "[]" and _takes_lists(field))
-    is_list = bare.startswith(("[", "- ")) and _takes_lists(field)
-    return not (bare in _OTHER_NULLS or is_list or name in _NAMES)
+    return not (_ends(bare) == "[]" and _takes_lists(field))
 
 
 def _ends(text: str) -> str:

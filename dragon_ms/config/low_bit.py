@@ -1,19 +1,16 @@
 """`quant` and `rho`: low-bit weights, activations and state."""
 
-import logging
 from collections.abc import Iterator
-from functools import cache
-from typing import TYPE_CHECKING, ClassVar, Literal, cast
+from typing import TYPE_CHECKING, Literal, cast
 
 from pydantic import Field, model_validator
 
+from dragon_ms.config import dialects
 from dragon_ms.config.section import BadKey, Section
 
 if TYPE_CHECKING:
     from dragon_ms.config.model import ModelSettings
     from dragon_ms.config.root import Config
-
-logger = logging.getLogger(__name__)
 
 WeightFormat = Literal["fp16", "int8", "sign1", "ternary158", "packed2"]
 ActivationFormat = Literal["fp16", "int8", "int4_exp", "uint8_pos_exp"]
@@ -56,10 +53,8 @@ class SavedActivations(Section):
             yield "format"
 
 
-class Quant(Section):
+class Quant(Section, dialect=dialects.QUANT):
     """Quantisation-aware training of the three large matrices."""
-
-    aliases: ClassVar = {"activation_format": "act_format", "activation_grouping": "act_grouping"}
 
     enable: bool = False
     """Turns quantisation on."""
@@ -99,16 +94,23 @@ class Quant(Section):
         return {target: formats[target] for target in formats if self.enable and target in self.target_modules}
 
     @property
+    def quantises_nothing(self) -> bool:
+        formats = self.weight_formats.values()
+        return not formats or {*formats, self.act_format} == {UNQUANTISED}
+
+    @property
     def asks_for_integer_training(self) -> bool:
         """Whether `train_kernel_exp` is set, with formats that it takes."""
-        return self.enable and self.training_mode == "train_kernel_exp" and self._ineligible() is None
+        return self.enable and self.training_mode == "train_kernel_exp" and self.integer_obstacle is None
 
     @property
     def quantises_neurons(self) -> bool:
         """Whether x and the gate are quantised. The settings alone decide, so a model is one function everywhere."""
         return self.strict_bitnet_reference or not self.asks_for_integer_training
 
-    def _ineligible(self) -> str | None:
+    @property
+    def integer_obstacle(self) -> str | None:
+        """Why the integer kernels cannot take these formats."""
         for target, weight_format in self.weight_formats.items():
             if weight_format == UNQUANTISED or (target == "decoder_x" and weight_format not in ("int8", "sign1")):
                 return f"{target} is {weight_format}"
@@ -118,6 +120,10 @@ class Quant(Section):
         if not self.enable:
             yield from (key for key in type(self).model_fields if key not in ("enable", "saved_activations"))
             return
+        if self.quantises_nothing:
+            yield "enable"
+        if not self.asks_for_integer_training:
+            yield from ("training_mode", "strict_bitnet_reference")
         if "decoder_x" not in self.target_modules:
             yield "decoder_x_mode"
         if "encoder" not in self.target_modules:
@@ -128,7 +134,7 @@ class Quant(Section):
         if self.saved_activations.enabled:
             if not self.enable or self.training_mode != "train_kernel_exp":
                 raise BadKey("saved_activations.mode", "needs enable: true and training_mode: train_kernel_exp")
-            if reason := self._ineligible():
+            if reason := self.integer_obstacle:
                 rule = "decoder_x as int8 or sign1 and no target as fp16"
                 raise BadKey("saved_activations.mode", f"needs the integer kernels, which take {rule}; but {reason}")
         if not self.enable:
@@ -142,10 +148,8 @@ class Quant(Section):
         return self
 
 
-class Rho(Section):
+class Rho(Section, dialect=dialects.RHO):
     """How the memory's main state is stored between calls. Within a call it is float32."""
-
-    inert = ("stats_monitoring",)
 
     precision: Literal["fp32", "bf16"] = "fp32"
     """The stored type, without compression."""
@@ -193,15 +197,12 @@ def check_job(config: "Config") -> None:
     if quant.saved_activations.enabled and not kernels_allowed(config):
         needs = "device_target CPU, compute_dtype float32 and fused_kernels"
         raise BadKey(f"{prefix}.quant.saved_activations.mode", f"needs the integer kernels, so {needs}")
-    if config.training.tbptt_chunk_size:
+    if config.training.carries_state:
         for key in ("carry_across_tbptt", "detach_between_windows"):
             if not getattr(rho, key):
-                raise BadKey(f"{prefix}.rho.{key}", "is false, but tbptt_chunk_size always carries a detached state")
-    if rho.is_lossy and config.parallel_config.context_parallel > 1:
+                raise BadKey(f"{prefix}.rho.{key}", "is false, but truncated backpropagation carries a detached state")
+    if rho.is_lossy and config.use_parallel and config.parallel_config.context_parallel > 1:
         raise BadKey(f"{prefix}.rho", "stores a rounded state, but context_parallel passes it on in float32")
-    formats = {*quant.weight_formats.values(), *[quant.act_format] * len(quant.target_modules)}
-    if quant.enable and formats <= {UNQUANTISED}:
-        _warn_once("quant.enable is true, but nothing is quantised: there is no target, or every format is fp16")
 
 
 def kernels_allowed(config: "Config") -> bool:
@@ -209,9 +210,3 @@ def kernels_allowed(config: "Config") -> bool:
     settings = config.model_settings
     on_cpu = config.context.device_target == "CPU"
     return on_cpu and settings.compute_dtype == "float32" and settings.fused_kernels is not False
-
-
-@cache
-def _warn_once(message: str) -> None:
-    """A Config is checked again each time it is copied."""
-    logger.warning(message)

@@ -1,11 +1,12 @@
 """`model_config.mamba`: the sizes and initial values of the three Mamba mixers."""
 
 import math
-from typing import Annotated, ClassVar
+from typing import Annotated
 
 from pydantic import AfterValidator, model_validator
 
-from dragon_ms.config.section import BadKey, Count, Natural, Positive, Refused, Section
+from dragon_ms.config import dialects
+from dragon_ms.config.section import BadKey, Count, Natural, Positive, Section
 
 Rate = Annotated[Positive, AfterValidator(lambda value: max(value, 1e-6))]
 
@@ -29,15 +30,8 @@ def _divisor_near(number: int, wanted: int) -> int:
     return min([*small, *(number // size for size in reversed(small))], key=lambda size: abs(size - wanted))
 
 
-class MambaSettings(Section):
+class MambaSettings(Section, dialect=dialects.MAMBA):
     """Settings of the Mamba memories."""
-
-    inert = ("use_fast_path",)
-    refused: ClassVar = {
-        "is_mimo": Refused("Mamba-3's multi-input form"),
-        "mimo_rank": Refused("Mamba-3's multi-input form", (1,)),
-        "is_outproj_norm": Refused("a norm before Mamba-3's output projection"),
-    }
 
     d_state: Count = 16
     """State size of each channel."""

@@ -2,18 +2,18 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from dragon_ms.config import low_bit
+from dragon_ms.config import dialects, low_bit
 from dragon_ms.config.architecture import Architecture, LayerCount
 from dragon_ms.config.combinations import check_features
 from dragon_ms.config.connectors import AttentionResidual, BlockAttentionResidual, ConnectorName, HyperConnections
 from dragon_ms.config.initialization import Initialization, initialization_without_table
 from dragon_ms.config.low_bit import Quant, Rho
 from dragon_ms.config.mamba import KEYS_OF_MEMORY, MambaSettings
-from dragon_ms.config.section import BadKey, Count, NonNegative, Positive, Refused, Section, spelled
+from dragon_ms.config.section import BadKey, Count, NonNegative, Positive, Section, spelled
 from dragon_ms.config.transformer import TransformerSettings
 from dragon_ms.config.variants import ClockedSlowMemory, FanoutSchedule, SummaryMemory, YNeuronRecurrence
 from dragon_ms.errors import ConfigError
@@ -56,10 +56,8 @@ class Normalization(Section):
             yield "shift_init"
 
 
-class SequenceKernel(Section):
+class SequenceKernel(Section, dialect=dialects.SEQUENCE_KERNEL):
     """The memory, given as a bare name or as a table."""
-
-    aliases: ClassVar = {"family": "memory_system"}
 
     memory_system: MemorySystem = "linear_attention"
     """What carries information from token to token."""
@@ -81,26 +79,14 @@ class SequenceKernel(Section):
         return self
 
 
-class ModelSettings(Architecture):
+class ModelSettings(Architecture, dialect=dialects.BDH):
     """A BDH model."""
 
-    aliases: ClassVar = Architecture.aliases | {
-        "neuron_space_dim": "latent_total",
-        "init": "initialization",
-        "rollout_fast_steps": "rollout_fast_steps_per_slow_step",
-        "y_sparse_recurrence": "y_neuron_recurrence",
-    }
     rivals = (("latent_total", "mlp_internal_dim_multiplier"),)
-    inert = (*Architecture.inert, "max_position_embeddings", "softmax_compute_dtype")
     execution_keys = (
         *Architecture.execution_keys,
         *("sequence_kernel.executor", "mamba.chunk_size", "mlp_internal_dim_multiplier", "quant.inference_mode"),
     )
-    refused: ClassVar = Architecture.refused | {
-        "hidden_dropout": Refused("dropout on the residual stream (`dropout` acts on the neurons)", (0,)),
-        "n_expert": Refused("a mixture of experts", (1,)),
-        "language_head": Refused("a factorised head", ("standard_token_classification",), "type"),
-    }
 
     model_type: Literal["bdh"] = "bdh"
     """The architecture."""
@@ -248,6 +234,8 @@ class ModelSettings(Architecture):
         # Checked first: another architecture's keys would otherwise be reported one by one as unknown.
         if isinstance(given, dict) and given.get("model_type", "bdh") != "bdh":
             raise BadKey("model_type", f"is {given['model_type']!r}, which is not supported; choose bdh or telechat3")
+        if isinstance(given, dict):
+            dialects.check_names_bdh(given)
         return given
 
     @model_validator(mode="after")
@@ -257,7 +245,8 @@ class ModelSettings(Architecture):
             product = f"mlp_internal_dim_multiplier x n_embd is {multiplier * self.n_embd}"
             raise BadKey("latent_total", f"is {neurons}, but {product}; keep one of the two keys")
         if neurons % self.n_embd:
-            above = (neurons // self.n_embd + 1) * self.n_embd
+            quantum = math.lcm(self.n_embd, self.n_head * (2 if self.rotary_embedding == "rope" else 1))
+            above = (neurons // quantum + 1) * quantum
             raise BadKey("latent_total", f"is {neurons}, not a multiple of n_embd ({self.n_embd}); the next is {above}")
         if neurons % self.n_head:
             raise BadKey("n_head", f"is {self.n_head}, which does not divide the {neurons} neurons (latent_total)")
@@ -331,10 +320,8 @@ AnySettings = Annotated[
 ]
 
 
-class ModelSection(Section):
+class ModelSection(Section, dialect=dialects.MODEL):
     """MindFormers' wrapper around the model's settings."""
-
-    inert = ("arch",)
 
     settings: AnySettings = Field(default_factory=ModelSettings, alias="model_config")
     """The model."""

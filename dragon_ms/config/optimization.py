@@ -1,11 +1,12 @@
 """`optimizer` and `runner_wrapper`: how a gradient becomes an update."""
 
 from collections.abc import Iterator
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, model_validator
 
-from dragon_ms.config.section import BadKey, Count, NonNegative, Positive, Refused, Section, spelled
+from dragon_ms.config import dialects
+from dragon_ms.config.section import BadKey, Count, NonNegative, Positive, Section, spelled
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
 OptimizerType = Annotated[
@@ -35,18 +36,8 @@ class MuonSettings(Section):
     """Last name components of the matrices that Muon updates. Unset: every projection, and the output head."""
 
 
-class OptimizerSettings(Section):
+class OptimizerSettings(Section, dialect=dialects.OPTIMIZER):
     """The optimizer. Weight decay is decoupled in all three."""
-
-    aliases: ClassVar = {"name": "type", "adamw_betas": "betas", "adamw_eps": "eps"}
-    moved: ClassVar = {key: f"muon.{key}" for key in ("momentum", "nesterov", "ns_steps", "matched_adamw_rms")}
-    inert = ("use_fused", "swap")
-    refused: ClassVar = {
-        "amsgrad": Refused("AMSGrad"),
-        "maximize": Refused("gradient ascent"),
-        "qk_clip_threshold": Refused("clipping attention logits", ()),
-        "grad_clip_norm": Refused("clipping each tensor alone (set runner_wrapper.use_clip_grad)", ()),
-    }
 
     type: OptimizerType = "AdamW"
     """`Muon` leaves the weights that are not its targets to AdamW. `BitNetAdamW` is AdamW with BitNet's defaults."""
@@ -75,15 +66,7 @@ class OptimizerSettings(Section):
 
     @classmethod
     def prepare(cls, given: Any) -> Any:
-        """MindFormers writes Muon's keys beside the optimizer's."""
-        if not isinstance(given, dict):
-            return given
-        moved, table = {key: given[key] for key in cls.moved if key in given}, given.get("muon") or {}
-        if not (moved and isinstance(table, dict)):
-            return given
-        for key in moved.keys() & table.keys():
-            raise BadKey(key, f"is also set as muon.{key}; keep one of them")
-        return {key: given[key] for key in given if key not in moved} | {"muon": table | moved}
+        return dialects.nest_muon_keys(given)
 
     @model_validator(mode="after")
     def _check_muon(self) -> "OptimizerSettings":
@@ -109,14 +92,20 @@ class LossScale(Section):
     """Whether the scale adapts."""
     loss_scale_value: Positive = 65536.0
     """The first scale."""
-    scale_factor: Annotated[float, Field(gt=1)] = 2.0
-    """A dynamic scale is divided by this after an overflow, and multiplied by it after a clean window."""
+    scale_factor: Annotated[float, Field(ge=1)] = 2.0
+    """A dynamic scale is divided by this after an overflow, and multiplied by it after a clean window. 1 holds it."""
     scale_window: Count = 1000
     """Steps without an overflow before a dynamic scale grows."""
 
     @property
     def dynamic(self) -> bool:
-        return self.type == "DynamicLossScaleUpdateCell"
+        return self.type == "DynamicLossScaleUpdateCell" and self.scale_factor > 1
+
+    def unused(self) -> Iterator[str]:
+        if self.type == "FixedLossScaleUpdateCell":
+            yield "scale_factor"
+        if not self.dynamic:
+            yield "scale_window"
 
     @classmethod
     def prepare(cls, given: Any) -> Any:
@@ -124,11 +113,8 @@ class LossScale(Section):
         return {"type": "FixedLossScaleUpdateCell", "loss_scale_value": given} if is_number else given
 
 
-class RunnerWrapper(Section):
+class RunnerWrapper(Section, dialect=dialects.RUNNER_WRAPPER):
     """What happens to a gradient before the optimizer sees it."""
-
-    inert = ("type", "local_norm", "print_separate_loss", "calculate_per_token_loss", "micro_batch_num")
-    refused: ClassVar = {"use_skip_data_by_global_norm": Refused("skipping steps by their gradient norm")}
 
     use_clip_grad: bool = False
     """Clips the gradient by its global norm."""

@@ -1,11 +1,12 @@
 """`parallel_config`, `parallel` and `recompute_config`: how a job is laid over devices, with MindFormers' meanings."""
 
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
+from dragon_ms.config import dialects
 from dragon_ms.config.pipeline_cache import Communication, PipelineCache
-from dragon_ms.config.section import BadKey, Count, Natural, Refused, Section
+from dragon_ms.config.section import BadKey, Count, Natural, Section
 
 LayerCounts = bool | tuple[Natural, ...] | tuple[tuple[Natural, ...], ...]
 _MODE_OF_NUMBER = {0: "data_parallel", 1: "semi_auto_parallel", 2: "auto_parallel", 3: "hybrid_parallel"}
@@ -17,15 +18,8 @@ def _name_mode(mode: Any) -> Any:
     return mode.lower() if isinstance(mode, str) else mode
 
 
-class ParallelConfig(Section):
+class ParallelConfig(Section, dialect=dialects.PARALLEL_CONFIG):
     """The sizes of the device mesh. Their product is the number of workers."""
-
-    inert = ("gradient_aggregation_group", "mem_coeff", "context_parallel_algo", "ulysses_degree_in_cp")
-    refused: ClassVar = {
-        "expert_parallel": Refused("expert parallelism", (1,)),
-        "seq_split_num": Refused("a pipeline over pieces of a sequence", (1,)),
-        "optimizer_shard": Refused("optimizer parallelism by its old name (use parallel.enable_parallel_optimizer)"),
-    }
 
     data_parallel: Count = 1
     """Replicas, each with its own rows of the global batch."""
@@ -75,16 +69,11 @@ class ParallelOptimizerConfig(Section):
     parallel_optimizer_threshold: Natural = 64
     """Weights below this many KiB are not split."""
     optimizer_weight_shard_size: int = -1
-    """Ranks that share one copy; -1 for all replicas."""
+    """The most ranks that share one copy; -1 for all replicas. Fewer do where that many do not divide the weights."""
 
 
-class ParallelSettings(Section):
+class ParallelSettings(Section, dialect=dialects.PARALLEL):
     """MindSpore's parallel context."""
-
-    inert = (
-        *("gradients_mean", "enable_alltoall", "full_batch", "dataset_strategy", "search_mode"),
-        *("strategy_ckpt_config", "strategy_ckpt_save_file"),
-    )
 
     parallel_mode: Annotated[Literal["data_parallel", "semi_auto_parallel"], BeforeValidator(_name_mode)] = (
         "semi_auto_parallel"
@@ -98,13 +87,8 @@ class ParallelSettings(Section):
     """The pipeline's schedule."""
 
 
-class RecomputeConfig(Section):
+class RecomputeConfig(Section, dialect=dialects.RECOMPUTE_CONFIG):
     """Activations that are computed again in the backward pass instead of kept."""
-
-    inert = (
-        *("select_comm_recompute", "parallel_optimizer_comm_recompute", "mp_comm_recompute"),
-        *("recompute_slice_activation", "select_recompute_exclude", "select_comm_recompute_exclude"),
-    )
 
     recompute: LayerCounts = False
     """Whole layers: all, a count for each stage, or a count for each chunk of each stage."""

@@ -1,12 +1,12 @@
 """The top level of a YAML file, and the rules that span its sections."""
 
-from collections.abc import Iterator
+import math
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, ValidationError, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
-from dragon_ms.config import combinations
+from dragon_ms.config import dialects, rules
 from dragon_ms.config.architecture import Architecture
 from dragon_ms.config.callbacks import Callback, CheckpointMonitor, MFLossMonitor, TensorBoardSettings
 from dragon_ms.config.data import DatasetSettings, TokenizerSettings
@@ -17,39 +17,24 @@ from dragon_ms.config.optimization import LossScale, OptimizerSettings, RunnerWr
 from dragon_ms.config.parallel import ParallelConfig, ParallelSettings, RecomputeConfig
 from dragon_ms.config.run import ContextSettings, LaunchMode, RunnerConfig, TrainingSettings
 from dragon_ms.config.schedules import Schedule, default_schedule
-from dragon_ms.config.section import BadKey, Count, Natural, OptionalPath, Refused, Section, Seed, Text, UserPath
-from dragon_ms.config.training_rules import check_training, lift_paths, unused_training_keys
+from dragon_ms.config.section import Count, Natural, OptionalCount, OptionalPath, Section, Seed, Text, UserPath
 
 _GPU_ONE_CHUNK = 2048
+_SAMPLES_IN_STREAM = 16
 
 
-class Config(Section):
+class ObsMonitor(Section):
+    """MindFormers' upload to object storage, which does nothing without a `remote_save_url`."""
+
+    type: Literal["ObsMonitor"] = "ObsMonitor"
+    """The callback."""
+
+
+AnyCallback = Annotated[Callback | ObsMonitor, Field(discriminator="type")]
+
+
+class Config(Section, dialect=dialects.TOP_LEVEL):
     """The settings of a job."""
-
-    inert = (
-        *("trainer", "use_legacy", "use_legacy_format", "train_precision_sync", "infer_precision_sync", "processor"),
-        *("train_dataset_task", "eval_dataset_task", "eval_callbacks", "metric", "print_separate_loss"),
-        *("load_ckpt_format", "load_ckpt_async", "src_strategy_path_or_dir", "transform_process_num", "balanced_load"),
-        *("reshard_worker_num", "layer_decay", "lr_scale_factor", "init_start_profile", "profile_pipeline", "mstx"),
-        *("profile_level", "auto_tune", "filepath_prefix", "autotune_per_step", "exclude_cann_cpu", "register_path"),
-        *("postprocess_use_numpy", "save_file"),
-    )
-    refused: ClassVar = {
-        "layer_scale": Refused("a learning rate for each layer (BDH's layers share their weights)"),
-        "lr_scale": Refused("scaling the learning rate by the batch size"),
-        "micro_batch_interleave_num": Refused("interleaved copies of a batch", (1,)),
-        "eval_epoch_interval": Refused("validation by epoch (set eval_step_interval)", (-1,)),
-        "ignore_data_skip": Refused("resuming from the start of the data"),
-        "data_skip_steps": Refused("skipping batches", (0,)),
-        "no_load_optim": Refused("resuming without optimizer state (set load_checkpoint alone)"),
-        "pretrained_model_dir": Refused("a Hugging Face model folder (set load_checkpoint)", ("",)),
-        "remote_save_url": Refused("saving to object storage", ("",)),
-        "adapter_id": Refused("LoRA adapters", ()),
-        "moe_config": Refused("a mixture of experts", (1,), "expert_num"),
-        "swap_config": Refused("swapping activations to the host", switch="swap"),
-        "monitor_config": Refused("MindFormers' state monitor", switch="monitor_on"),
-        "startup_autotune": Refused("this table at the top level (move it under training)", switch="enabled"),
-    }
 
     run_mode: Literal["train", "finetune", "eval", "predict"] = "train"
     """What the job does. `finetune` is `train` from the weights in `load_checkpoint`."""
@@ -69,8 +54,8 @@ class Config(Section):
     """Runs on several workers, as `parallel_config` lays them out."""
     do_eval: bool = True
     """Validates during training, where the data has a validation part."""
-    eval_step_interval: Count = 100
-    """Steps between validations."""
+    eval_step_interval: OptionalCount = 100
+    """Steps between validations. With -1, only the last step is validated."""
     input_data: Text | tuple[Text, ...] | None = None
     """Prompts of `run_mode: predict`, in place of `generation.prompt`."""
     predict_batch_size: Count | None = None
@@ -114,7 +99,7 @@ class Config(Section):
     """MindSpore's parallel context."""
     recompute_config: RecomputeConfig = Field(default_factory=RecomputeConfig)
     """Recomputed activations."""
-    callbacks: tuple[Callback, ...] = ()
+    callbacks: Annotated[tuple[AnyCallback, ...], BeforeValidator(lambda entries: entries or ())] = ()
     """Logging and saving. A callback that is not listed runs with its defaults."""
     tensorboard: TensorBoardSettings = Field(default_factory=TensorBoardSettings)
     """TensorBoard."""
@@ -130,6 +115,12 @@ class Config(Section):
     def kernel_block_size(self) -> int:
         """Tokens of a row in one call of the model during training."""
         return self.training.tbptt_chunk_size or self.model_settings.seq_length
+
+    @property
+    def stream_length(self) -> int:
+        """Tokens, in whole samples, over which `tbptt_persist_across_steps` carries a row's state."""
+        window, least = self.model_settings.seq_length, self.training.min_logical_block_size
+        return window * (math.ceil(least / window) if least else _SAMPLES_IN_STREAM)
 
     @property
     def sequence_kernel_override(self) -> SequenceKernel | None:
@@ -187,52 +178,19 @@ class Config(Section):
             return "resume_latest_checkpoint_if_present"
         return "init_from_checkpoint" if self.load_checkpoint else "fresh"
 
+    def validates_after(self, step: int) -> bool:
+        """Whether a step is due by `eval_step_interval`."""
+        return self.eval_step_interval is not None and step % self.eval_step_interval == 0
+
     def with_model(self, settings: Architecture) -> "Config":
         """A copy with other model settings, such as the same with `vocab_size` filled in."""
         return validate(Config, self.stated_with(model={"model_config": settings}))
 
     @classmethod
     def prepare(cls, given: Any) -> Any:
-        return lift_paths(given)
-
-    def unused(self) -> Iterator[str]:
-        yield from unused_training_keys(self)
-        if "lr_schedule" in self.model_fields_set:
-            yield "optimizer.learning_rate"
-        has_pipeline = self.parallel_config.pipeline_stage > 1
-        yield "runner_config.gradient_accumulation_steps" if has_pipeline else "parallel_config.micro_batch_num"
-
-    @model_validator(mode="after")
-    def _check_start(self) -> "Config":
-        mode = self.launch_mode
-        if self.run_mode == "finetune" and mode == "fresh":
-            raise BadKey("run_mode", "is finetune, which needs the weights to start from; set load_checkpoint")
-        if mode == "init_from_checkpoint" and not self.load_checkpoint:
-            raise BadKey("training.launch_mode", f"is {mode}, which needs load_checkpoint")
-        if mode == "fresh" and self.load_checkpoint:
-            raise BadKey("training.launch_mode", "is fresh, but load_checkpoint is set; remove one of them")
-        if self.resume_training and not mode.startswith("resume"):
-            raise BadKey("training.launch_mode", f"is {mode}, but resume_training is set; remove one of them")
-        return self
+        return dialects.lift_paths(given)
 
     @model_validator(mode="after")
     def _check_across_sections(self) -> "Config":
-        types = [callback.type for callback in self.callbacks]
-        for index, name in enumerate(types):
-            if name in types[:index]:
-                raise BadKey(f"callbacks.{index}", f"is a second {name}; merge the two")
-        chunk, length = self.training.tbptt_chunk_size, self.model_settings.seq_length
-        may_inherit = self.load_checkpoint and "seq_length" not in self.model_settings.model_fields_set
-        if chunk and chunk > length and not may_inherit:
-            raise BadKey("training.tbptt_chunk_size", f"is {chunk}, longer than a sample (seq_length is {length})")
-        if self.profile and self.profile_start_step > self.profile_stop_step:
-            raise BadKey("profile_stop_step", f"is before profile_start_step ({self.profile_start_step})")
-        self.model_settings.check_job(self)
-        try:
-            _ = self.training_model_settings
-        except ValidationError as error:
-            cause = error.errors()[0]["ctx"]["error"]
-            raise BadKey("training.sequence_kernel_override", f"does not fit the model: {cause.key} {cause}") from None
-        for check in (check_training, combinations.check_job):
-            check(self)
+        rules.check_job(self)
         return self

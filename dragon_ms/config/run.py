@@ -3,38 +3,36 @@
 import math
 import re
 from collections.abc import Iterator
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Literal
 
 from pydantic import Field, field_validator, model_validator
 
+from dragon_ms.config import dialects
 from dragon_ms.config.autotune import Autotune
 from dragon_ms.config.continual_backprop import ContinualBackpropSettings
 from dragon_ms.config.gdpo import GdpoSettings
 from dragon_ms.config.model import SequenceKernel
 from dragon_ms.config.rate_scales import ModuleScale
-from dragon_ms.config.section import BadKey, Count, Natural, Refused, Section, spelled
+from dragon_ms.config.section import BadKey, Count, Natural, OptionalCount, Section, spelled
 from dragon_ms.config.transfer import InitTransfer
 
 LaunchMode = Literal["fresh", "resume_exact_run", "resume_latest_checkpoint_if_present", "init_from_checkpoint"]
 DeviceTarget = Annotated[Literal["CPU", "GPU", "Ascend"], spelled(cpu="CPU", gpu="GPU", ascend="Ascend", NPU="Ascend")]
 
 
-class JitConfig(Section):
+class JitConfig(Section, dialect=dialects.JIT_CONFIG):
     """MindSpore's graph compiler."""
-
-    inert = ("infer_boost",)
 
     jit_level: Literal["O0", "O1", "O2"] = "O0"
     """How hard it optimises."""
 
 
-class ContextSettings(Section):
-    """The device and MindSpore's context."""
+class AscendConfig(Section, dialect=dialects.ASCEND_CONFIG):
+    """MindSpore's options for Ascend. They stay at their defaults, under which every operator keeps its type."""
 
-    inert = (
-        *("max_call_depth", "enable_graph_kernel", "graph_kernel_flags", "save_graphs", "save_graphs_path"),
-        *("ascend_config", "mempool_block_size", "affinity_cpu_list", "affinity_config", "runtime_num_threads"),
-    )
+
+class ContextSettings(Section, dialect=dialects.CONTEXT):
+    """The device and MindSpore's context."""
 
     device_target: DeviceTarget = "CPU"
     """The kind of device. A missing device is an error, never a reason to use another."""
@@ -43,11 +41,14 @@ class ContextSettings(Section):
     mode: Literal[0, 1] = 0
     """0 compiles graphs; 1 runs operator by operator, for debugging."""
     max_device_memory: str = "58GB"
-    """Memory that a rank may use on a device. Unset, a run takes what is free, and estimates assume the default."""
+    """The most that a rank may use of a device. Unset, or on a device with less free, a run takes what is free, and
+    `dragon plan` assumes the default."""
     memory_optimize_level: Literal["O0", "O1"] = "O0"
     """O1 trades speed for device memory."""
     jit_config: JitConfig = Field(default_factory=JitConfig)
     """The graph compiler."""
+    ascend_config: AscendConfig = Field(default_factory=AscendConfig, exclude=True)
+    """MindSpore's options for Ascend."""
 
     @property
     def max_device_bytes(self) -> int:
@@ -56,22 +57,19 @@ class ContextSettings(Section):
     @field_validator("max_device_memory")
     @classmethod
     def _check_memory(cls, memory: str) -> str:
-        if not re.fullmatch(r"\d{1,6}(\.\d+)?GB", memory):
+        if not (size := re.fullmatch(r"(\d{1,6}(\.\d+)?) *G(i?B)?", memory.strip(), re.IGNORECASE)):
             raise ValueError(f"must be written like 58GB, but is {memory!r}")
-        return memory
+        return f"{size[1]}GB"
 
 
-class RunnerConfig(Section):
+class RunnerConfig(Section, dialect=dialects.RUNNER_CONFIG):
     """The batch and the length of the run. A step is one optimizer update."""
-
-    inert = ("num_classes", "sink_size")
-    refused: ClassVar = {"stop_step": Refused("an early stop (set max_steps)", (0,))}
 
     batch_size: Count = 1
     """Rows that one replica reads in one micro-batch."""
     gradient_accumulation_steps: Count = 1
     """Micro-batches in a step without a pipeline."""
-    max_steps: Count | None = None
+    max_steps: OptionalCount = None
     """Ends the run, whatever `epochs` says. It may be raised on resume."""
     epochs: Count = 1
     """Passes over the training data, for a run without `max_steps`."""
@@ -83,15 +81,8 @@ class RunnerConfig(Section):
             yield "epochs"
 
 
-class TrainingSettings(Section):
+class TrainingSettings(Section, dialect=dialects.TRAINING):
     """Training keys that MindFormers does not have."""
-
-    inert = ("context_strategy",)
-    moved: ClassVar = {"resume_run_dir": "output_dir", "init_checkpoint_path": "load_checkpoint"}
-    refused: ClassVar = {
-        "resume_checkpoint_epoch": Refused("a checkpoint by its epoch (name its step folder in load_checkpoint)", ()),
-        "init_checkpoint_epoch": Refused("a checkpoint by its epoch (name its step folder in load_checkpoint)", ()),
-    }
 
     launch_mode: LaunchMode | None = None
     """How the run starts. Unset: it follows from `resume_training` and `load_checkpoint`."""
@@ -102,7 +93,7 @@ class TrainingSettings(Section):
     tbptt_persist_across_steps: bool = False
     """Reads rows as streams, and carries the state from each step to the next."""
     min_logical_block_size: Count | None = None
-    """Tokens that a stream runs for before its state is cleared."""
+    """Tokens that a stream runs for before its state is cleared. Unset: 16 samples."""
     max_skipped_steps: Count = 20
     """This many steps in a row with a non-finite gradient stop the run."""
     target_effective_batch_size: Count | None = None
@@ -118,6 +109,11 @@ class TrainingSettings(Section):
     gdpo: GdpoSettings = Field(default_factory=GdpoSettings)
     """Training on rewards."""
 
+    @property
+    def carries_state(self) -> bool:
+        """Whether a call of the model starts from the state that another left."""
+        return self.tbptt_chunk_size is not None or self.tbptt_persist_across_steps
+
     def accumulation_steps(self, runner: RunnerConfig) -> int:
         target = self.target_effective_batch_size
         return math.ceil(target / runner.batch_size) if target else runner.gradient_accumulation_steps
@@ -128,12 +124,6 @@ class TrainingSettings(Section):
         for index, target in enumerate(targets):
             if target in targets[:index]:
                 raise BadKey(f"module_lr_scales.{index}.target", f"names {target} a second time; keep one entry")
-        return self
-
-    @model_validator(mode="after")
-    def _check_persistence(self) -> "TrainingSettings":
-        if self.tbptt_persist_across_steps and self.tbptt_chunk_size is None:
-            raise BadKey("tbptt_persist_across_steps", "needs tbptt_chunk_size; set that to seq_length or less")
         return self
 
     def unused(self) -> Iterator[str]:

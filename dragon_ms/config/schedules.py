@@ -1,10 +1,11 @@
 """`lr_schedule`: MindFormers' learning-rate schedules and burn_dragon's, with their names and defaults."""
 
 from collections.abc import Iterator
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Literal
 
 from pydantic import Field, model_validator
 
+from dragon_ms.config import dialects
 from dragon_ms.config.optimization import OptimizerSettings
 from dragon_ms.config.section import BadKey, Count, Fraction, Natural, NonNegative, OptionalCount, Positive, Section
 
@@ -30,23 +31,26 @@ class WarmUpSchedule(Section):
     """Length of the schedule. Unset or -1: the run's."""
 
     def unused(self) -> Iterator[str]:
-        if self.warmup_ratio is not None:
-            yield "warmup_steps"
+        ratios = {steps: getattr(self, ratio, None) for steps, ratio in self.rivals}
+        yield from (steps for steps, ratio in ratios.items() if ratio is not None)
+        if not (self.warmup_steps if self.warmup_ratio is None else self.warmup_ratio):
+            yield "warmup_lr_init"
 
 
-class ConstantWarmUpLR(WarmUpSchedule):
+class ConstantWarmUpLR(WarmUpSchedule, dialect=dialects.SCHEDULE_WITHOUT_FLOOR):
     """Warm-up, then flat."""
-
-    inert = ("lr_end",)
 
     type: Literal["ConstantWarmUpLR"] = "ConstantWarmUpLR"
     """The schedule."""
 
+    def unused(self) -> Iterator[str]:
+        yield from super().unused()
+        if not self.warmup_ratio:
+            yield "total_steps"
 
-class LinearWithWarmUpLR(WarmUpSchedule):
+
+class LinearWithWarmUpLR(WarmUpSchedule, dialect=dialects.SCHEDULE_WITHOUT_FLOOR):
     """Warm-up, then a line down to 0."""
-
-    inert = ("lr_end",)
 
     type: Literal["LinearWithWarmUpLR"] = "LinearWithWarmUpLR"
     """The schedule."""
@@ -132,11 +136,16 @@ class ConstantWithCoolDownLR(WarmUpSchedule):
     lr_end2: NonNegative | None = None
     """The rate after those. Unset: `lr_end1`."""
 
+    def unused(self) -> Iterator[str]:
+        yield from super().unused()
+        if self.decay_steps and self.decay_ratio is None and not self.warmup_ratio:
+            yield "total_steps"
+        if self.lr_end2 is None:
+            yield "final_steps"
 
-class AnnealingSchedule(Section):
+
+class AnnealingSchedule(Section, dialect=dialects.ANNEALING_SCHEDULE):
     """What the two cosine annealing schedules share."""
-
-    inert = ("total_steps",)
 
     base_lr: Positive
     """The peak rate."""
@@ -168,10 +177,8 @@ class CosineAnnealingWarmRestarts(AnnealingSchedule):
     """Each descent is this many times as long as the one before."""
 
 
-class DragonSchedule(Section):
+class DragonSchedule(Section, dialect=dialects.DRAGON_SCHEDULE):
     """What burn_dragon's schedules share. A warm-up's first step already has a rate above 0."""
-
-    aliases: ClassVar = {"initial_lr": "learning_rate", "num_iters": "total_steps"}
 
     learning_rate: Positive
     """The peak rate."""
@@ -184,6 +191,9 @@ class ConstantSchedule(DragonSchedule):
 
     type: Literal["constant"] = "constant"
     """The schedule."""
+
+    def unused(self) -> Iterator[str]:
+        yield "total_steps"
 
 
 class BitNetSchedule(DragonSchedule):

@@ -1,7 +1,7 @@
 """What every section of the settings shares: it is frozen, and it accounts for each key that it is given."""
 
 import difflib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, NamedTuple, TypeVar, get_args
@@ -24,6 +24,8 @@ UserPath = Annotated[Path, _AS_WRITTEN, AfterValidator(expand_home)]
 OptionalPath = Annotated[UserPath | None, BeforeValidator(lambda value: None if value == "" else value)]
 OptionalCount = Annotated[Count | None, BeforeValidator(lambda value: None if value == -1 else value)]
 
+_UNSET = (None, "", "None")  # the last is Python's word, which YAML takes for a text
+
 SectionT = TypeVar("SectionT", bound="Section")
 
 
@@ -38,9 +40,13 @@ class BadKey(ValueError):
 class UnknownKey(BadKey):
     """A key that its section does not have."""
 
+    def __init__(self, key: str, guess: str | None) -> None:
+        super().__init__(key, f"is not a known key; did you mean {guess}?" if guess else "is not a known key")
+        self.guess = guess
+
 
 class BadKeys(ValueError):
-    """Several at once."""
+    """The keys of one table that are wrong in themselves, whatever the others hold."""
 
     def __init__(self, problems: list[BadKey]) -> None:
         super().__init__(", ".join(problem.key for problem in problems))
@@ -54,17 +60,28 @@ class Refused(NamedTuple):
     harmless: tuple[Any, ...] = (False,)
     switch: str | None = None
     """For a table: its key that turns the feature on."""
+    idle: Callable[[Mapping[str, Any]], bool] = lambda table: False
+    """Whether the key's neighbours leave it without effect in its own program too. It is then in the notice."""
 
-    def allows(self, value: Any) -> bool:
+    def asks(self, value: Any) -> bool:
         if self.switch and isinstance(value, Mapping):
             value = value.get(self.switch)
-        return value is None or value in self.harmless
+        return value not in (*_UNSET, *self.harmless)
 
 
-def nearest(word: str, choices: Iterable[str]) -> str | None:
+class Dialect(NamedTuple):
+    """What a section takes beside its own keys. `Section` describes the four kinds."""
+
+    aliases: Mapping[str, str] = {}
+    moved: Mapping[str, str] = {}
+    inert: tuple[str, ...] = ()
+    refused: Mapping[str, Refused] = {}
+
+
+def nearest(word: str, choices: Iterable[str], likeness: float = 0.6) -> str | None:
     """The choice that `word` is most likely a misspelling of."""
     by_lower_case = {choice.lower(): choice for choice in choices}
-    matches = difflib.get_close_matches(word.lower(), by_lower_case, n=1)
+    matches = difflib.get_close_matches(word.lower(), by_lower_case, n=1, cutoff=likeness)
     return by_lower_case[matches[0]] if matches else None
 
 
@@ -113,6 +130,12 @@ class Section(BaseModel):
     refused: ClassVar[Mapping[str, Refused]] = {}
     """Keys of features that are not built."""
 
+    def __init_subclass__(cls, dialect: Dialect | None = None) -> None:
+        super().__init_subclass__()
+        if dialect:
+            cls.aliases, cls.moved = {**cls.aliases, **dialect.aliases}, {**cls.moved, **dialect.moved}
+            cls.inert, cls.refused = cls.inert + dialect.inert, {**cls.refused, **dialect.refused}
+
     @classmethod
     def field_of_key(cls) -> dict[str, str]:
         """Every key that the section honours, aliases included, with the attribute that holds its value."""
@@ -133,7 +156,7 @@ class Section(BaseModel):
         problems = []
         for key, value in given.items():
             try:
-                cls._sort_key(str(key), value, kept)
+                cls._sort_key(str(key), value, given, kept)
             except BadKey as problem:
                 problems.append(problem)
         if problems:
@@ -141,7 +164,7 @@ class Section(BaseModel):
         return kept
 
     @classmethod
-    def _sort_key(cls, key: str, value: Any, kept: dict[str, Any]) -> None:
+    def _sort_key(cls, key: str, value: Any, given: Mapping[str, Any], kept: dict[str, Any]) -> None:
         """Keeps an honoured key under its own name, drops a harmless one, and raises for any other."""
         fields = cls.field_of_key()
         if key in fields:
@@ -152,11 +175,10 @@ class Section(BaseModel):
             if kept.setdefault(own_key, value) is not value and kept[own_key] != value:
                 raise BadKey(key, f"is {value!r}, but {own_key} is also set to {kept[own_key]!r}; keep one of them")
         elif key in cls.refused:
-            if not cls.refused[key].allows(value):
+            if cls.refused[key].asks(value) and not cls.refused[key].idle(given):
                 raise BadKey(key, f"asks for {cls.refused[key].feature}, which is not supported; remove the key")
         elif key not in cls.inert:
-            guess = nearest(key, [*fields, *cls.refused, *cls.inert])
-            raise UnknownKey(key, f"is not a known key; did you mean {guess}?" if guess else "is not a known key")
+            raise UnknownKey(key, nearest(key, [*fields, *cls.refused, *cls.inert]))
 
     def unused(self) -> Iterable[str]:
         """Keys of this section, dotted, that its other settings leave without effect."""
@@ -183,4 +205,4 @@ def flatten(mapping: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str,
         if isinstance(value, Mapping):
             yield from flatten(value, f"{prefix}{key}.")
         else:
-            yield prefix + key, value
+            yield f"{prefix}{key}", value

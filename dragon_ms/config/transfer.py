@@ -1,25 +1,19 @@
 """`training.init_transfer`: how the weights in `load_checkpoint` are adapted before the first step."""
 
-from typing import ClassVar
-
 from pydantic import model_validator
 
-from dragon_ms.config.section import BadKey, Count, Fraction, Natural, OptionalPath, Refused, Section
+from dragon_ms.config import dialects
+from dragon_ms.config.section import BadKey, Count, Fraction, Natural, OptionalPath, Section
 
-_FROM_INTERFACE = (
+FROM_INTERFACE = (
     "preserve_interface_input_embedding",
     "preserve_interface_output_head",
     "interface_output_head_blend_alpha",
 )
 
 
-class InitTransfer(Section):
+class InitTransfer(Section, dialect=dialects.INIT_TRANSFER):
     """Mixes the loaded weights with a reference: the interface checkpoint if there is one, else fresh weights."""
-
-    aliases: ClassVar = {"fresh_top_layers": "fresh_top_heads"}
-    refused: ClassVar = {
-        "interface_checkpoint_epoch": Refused("a checkpoint by its epoch (name its step folder in the path)", ())
-    }
 
     fresh_vocabulary: bool = False
     """Starts the embedding and the head afresh, for this job's tokenizer."""
@@ -57,14 +51,14 @@ class InitTransfer(Section):
     @property
     def reads_interface_ends(self) -> bool:
         """Whether the embedding or the head is to come from the interface checkpoint."""
-        return any(map(self._is_set, _FROM_INTERFACE))
+        return any(map(self._is_set, FROM_INTERFACE))
 
     def _is_set(self, key: str) -> bool:
         return getattr(self, key) is not None and getattr(self, key) is not False
 
     @model_validator(mode="after")
     def _check_pairs(self) -> "InitTransfer":
-        for key in filter(self._is_set, _FROM_INTERFACE):
+        for key in filter(self._is_set, FROM_INTERFACE):
             if self.interface_checkpoint_path is None:
                 raise BadKey(key, "needs interface_checkpoint_path")
             if self.fresh_vocabulary:

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Annotated, ClassVar, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from dragon_ms.config import dialects
 from dragon_ms.config.architecture import Architecture
-from dragon_ms.config.section import BadKey, Count, Positive, Refused
+from dragon_ms.config.section import BadKey, Count, Positive
 
 if TYPE_CHECKING:
     from dragon_ms.config.root import Config
@@ -16,17 +17,10 @@ _UNIT_MULTIPLE = 16
 _TRUE = (True, "true", "True", "auto")  # the key changes no result, so no value of it is refused
 
 
-class TransformerSettings(Architecture):
+class TransformerSettings(Architecture, dialect=dialects.TRANSFORMER):
     """A Llama-style Transformer: grouped-query attention, SwiGLU, RMSNorm and RoPE."""
 
-    refused: ClassVar = Architecture.refused | {
-        "softmax_compute_dtype": Refused("a softmax that is not float32", ("float32",)),
-        "position_embedding_type": Refused("positions other than RoPE", ("rope",)),
-        "rope_scaling": Refused("scaled RoPE frequencies", ()),
-    }
-
     execution_keys = (*Architecture.execution_keys, "hidden_act", "use_flash_attention")
-    inert = tuple(key for key in Architecture.inert if key != "use_flash_attention")
     splits_vocabulary = True
 
     model_type: Literal["telechat3"]
@@ -87,9 +81,10 @@ class TransformerSettings(Architecture):
         if config.parallel_config.context_parallel > 1:
             problem = "passes a fixed-size state between segments, but a Transformer needs all earlier keys"
             raise BadKey("parallel_config.context_parallel", problem)
-        if training.tbptt_chunk_size and config.parallel.parallel_mode != "data_parallel":
+        if training.carries_state and config.parallel.parallel_mode != "data_parallel":
             problem = "carries a Transformer's cache only on whole replicas; set parallel.parallel_mode: data_parallel"
-            raise BadKey("training.tbptt_chunk_size", problem)
+            key = "tbptt_chunk_size" if training.tbptt_chunk_size else "tbptt_persist_across_steps"
+            raise BadKey(f"training.{key}", problem)
 
     def split_faults(self, ways: int, by_heads: bool) -> Iterator[str]:
         for key in ("num_key_value_heads", "intermediate_size"):

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import itertools
+import json
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from operator import attrgetter
+from typing import Any, NamedTuple
 
-from dragon_ms.config import Config
+from dragon_ms.config import Config, derive_config
 from dragon_ms.errors import ConfigError
+from dragon_ms.model.weights import weight_specs
 from dragon_ms.parallel.pipeline import Partition
 
 MESH_KEYS = ("data_parallel", "model_parallel", "context_parallel", "pipeline_stage")
 _SUGGESTIONS = 3
+_VALUES_IN_KIB = 256
 
 
 class Place(NamedTuple):
@@ -39,6 +43,8 @@ class Layout:
     sequence: bool = False
     vocabulary: bool = False
     optimizer: bool = False
+    optimizer_sharers: int = -1
+    """The `optimizer_weight_shard_size` that divides the large weights."""
     semi_auto: bool = False
     """Whether the settings ask for MindSpore's partitioner, rather than for whole replicas."""
     scheduler: str = "1f1b"
@@ -72,6 +78,7 @@ class Layout:
             sequence=split and mesh.use_seq_parallel,
             vocabulary=split and config.splits_vocabulary,
             optimizer=config.parallel.enable_parallel_optimizer and _size(config) > mesh.pipeline_stage,
+            optimizer_sharers=_optimizer_sharers(config),
             semi_auto=config.parallel.parallel_mode == "semi_auto_parallel" and _size(config) > 1,
             scheduler=config.parallel.pipeline_config.pipeline_scheduler,
             recomputed=recomputed,
@@ -94,6 +101,11 @@ class Layout:
     @property
     def size(self) -> int:
         return self.stages * self.stage_size
+
+    @property
+    def model_letters(self) -> str:
+        """Every logical axis that model parallelism splits."""
+        return _model_letters(self.by_heads) + "v" * self.vocabulary + "s" * self.sequence
 
     @property
     def model_axis(self) -> str:
@@ -121,12 +133,78 @@ class Layout:
             f"the {self.scheduler} schedule": self.stages > 1 and self.scheduler != "1f1b",
             "sequence parallel": self.sequence,
             "vocabulary parallel": self.vocabulary,
-            "optimizer parallel": self.optimizer,
+            "optimizer parallel"
+            + f" over {self.optimizer_sharers} ranks" * (self.optimizer_sharers > 0): self.optimizer,
             f"{len(self.recomputed)} layers recomputed": self.recomputed,
             f"{len(self.selectively_recomputed)} layers partly recomputed": self.selectively_recomputed,
         }
         mesh = f"{self.size} ranks: {' x '.join(parts)}" if parts else "one process"
         return ", ".join([mesh, *(text for text, applies in extras.items() if applies)])
+
+
+def check_optimizer_split(config: Config) -> None:
+    """Refuses optimizer parallelism that would leave most of the weights whole."""
+    if problem := _unsplit_optimizer(config):
+        raise ConfigError("\n".join([problem, *_advice(config, None)]))
+
+
+def split_batch(config: Config, replicas: int, stages: int, total: int | None = None) -> tuple[int, int] | None:
+    """The global batch as rows in a micro-batch, never more than now, and enough micro-batches to fill the pipeline."""
+    rows, remainder = divmod(total or config.global_batch_size, replicas)
+    if remainder or rows < stages:
+        return None
+    batch = max(size for size in range(1, min(config.runner_config.batch_size, rows // stages) + 1) if rows % size == 0)
+    return batch, rows // batch
+
+
+def _model_letters(by_heads: bool) -> str:
+    return ("hg" if by_heads else "np") + "kf"  # the last two are a Transformer's key-value groups and units
+
+
+def _slices(config: Config) -> list[tuple[int, int]]:
+    """The first axis and the size of a rank's slice of each weight, less those whose size the tokenizer may decide."""
+    mesh, settings = config.parallel_config, config.training_model_settings
+    letters, slices = _model_letters(mesh.model_parallel_axis == "heads"), []
+    for spec in weight_specs(settings.model_copy(update={"vocab_size": 1})).values():
+        if spec.trainable and "v" not in spec.axes:
+            ways = (mesh.model_parallel if letter in letters else 1 for letter in spec.axes)
+            shape = [length // parts for length, parts in zip(spec.shape, ways, strict=True)]
+            slices.append((shape[0], math.prod(shape)))
+    return slices
+
+
+def _optimizer_sharers(config: Config) -> int:
+    """MindSpore cuts a weight's first axis, and keeps it whole if that does not divide. Fewer sharers may divide it."""
+    mesh, asked = config.parallel_config, config.parallel.parallel_optimizer_config.optimizer_weight_shard_size
+    copies = mesh.data_parallel * mesh.context_parallel
+    if not config.parallel.enable_parallel_optimizer or copies == 1 or asked == 1:
+        return asked
+    slices = _slices(config)
+    counts = [count for count in range(copies, 1, -1) if copies % count == 0 and (asked < 0 or count <= asked)]
+    best = min(
+        counts, key=lambda count: sum(size / (1 if first % count else count) for first, size in slices), default=1
+    )
+    return asked if best == copies else best
+
+
+def _unsplit_optimizer(config: Config) -> str | None:
+    mesh, settings = config.parallel_config, config.parallel.parallel_optimizer_config
+    copies, asked = mesh.data_parallel * mesh.context_parallel, settings.optimizer_weight_shard_size
+    if not (config.use_parallel and config.parallel.enable_parallel_optimizer) or copies == 1 or asked == 1:
+        return None
+    sharers, least = _optimizer_sharers(config), settings.parallel_optimizer_threshold * _VALUES_IN_KIB
+    sharers = min(sharers, copies) if sharers > 0 else copies
+    large = [(first, size) for first, size in _slices(config) if size >= least]
+    whole = [(first, size) for first, size in large if sharers == 1 or first % sharers]
+    if 2 * sum(size for _, size in whole) <= sum(size for _, size in large):
+        return None
+    first = max(whole, key=lambda piece: piece[1])[0]
+    limit = f", {asked} at most (optimizer_weight_shard_size)" * (asked > 0)
+    return (
+        f"parallel.enable_parallel_optimizer would leave the largest weights whole. It cuts their first axis (BDH's "
+        f"heads), of which a rank has {first}, and no even share of the {copies} replicas{limit} divides that. "
+        "Pass --parallel.enable_parallel_optimizer False, or change the layout."
+    )
 
 
 def _size(config: Config) -> int:
@@ -174,8 +252,9 @@ def _faults(config: Config, workers: int | None) -> Iterator[str]:
                 f"micro_batch_num {mesh.micro_batch_num} cannot fill {mesh.pipeline_stage} stages; "
                 f"set it to {mesh.pipeline_stage} or more."
             )
-    if config.training.tbptt_chunk_size is not None and mesh.pipeline_stage * segments > 1:
-        yield "training.tbptt_chunk_size works with data and model parallelism, not with stages or context_parallel."
+    if config.training.carries_state and mesh.pipeline_stage * segments > 1:
+        key = "tbptt_chunk_size" if config.training.tbptt_chunk_size else "tbptt_persist_across_steps"
+        yield f"training.{key} works with data and model parallelism, not with stages or context_parallel."
 
 
 def _model_faults(config: Config) -> Iterator[str]:
@@ -192,7 +271,7 @@ def _model_faults(config: Config) -> Iterator[str]:
 
 
 def _advice(config: Config, workers: int | None) -> list[str]:
-    """The working meshes for these workers that differ least from the one asked for."""
+    """The working meshes for these workers that differ least from the one asked for, with its global batch."""
     mesh, workers = config.parallel_config, workers or _size(config)
     if workers == 1:
         return ["To run the same global batch in one process, pass --use_parallel False."]
@@ -205,20 +284,33 @@ def _advice(config: Config, workers: int | None) -> list[str]:
 
     others = (sizes for sizes in itertools.product(divisors, repeat=3) if workers % math.prod(sizes) == 0)
     meshes = sorted(((workers // math.prod(sizes), *sizes) for sizes in others), key=distance)
-    working = list(itertools.islice(filter(None, (_working(config, sizes) for sizes in meshes)), _SUGGESTIONS))
-    return [f"The nearest layouts that work on {workers} workers:", *working] if working else []
+    total = config.global_batch_size
+    if working := list(
+        itertools.islice(filter(None, (_working(config, sizes, total) for sizes in meshes)), _SUGGESTIONS)
+    ):
+        return [f"The nearest layouts that work on {workers} workers:", *working]
+    for sizes in meshes:
+        replicas, *_, stages = sizes
+        rows = replicas * max(round(total / replicas), stages)
+        if flags := _working(config, sizes, rows):
+            return [f"No layout on {workers} workers keeps the global batch of {total} rows. With {rows} rows:", flags]
+    return []
 
 
-def _working(config: Config, sizes: tuple[int, ...]) -> str | None:
-    """The flags that select this mesh, if it works."""
-    mesh, changes = config.parallel_config, dict(zip(MESH_KEYS, sizes, strict=True))
-    if changes["pipeline_stage"] > 1:
-        changes["micro_batch_num"] = max(mesh.micro_batch_num, changes["pipeline_stage"])
-    candidate = config.replace(parallel_config=mesh.replace(**changes))
-    if any(_faults(candidate, None)):
+def _working(config: Config, sizes: tuple[int, ...], rows: int) -> str | None:
+    """The flags that select this mesh with a global batch of so many rows, if that works."""
+    replicas, *_, stages = sizes
+    if not (split := split_batch(config, replicas, stages, rows)):
         return None
+    wanted: dict[str, Any] = {f"parallel_config.{key}": size for key, size in zip(MESH_KEYS, sizes, strict=True)}
+    passes = "parallel_config.micro_batch_num" if stages > 1 else "runner_config.gradient_accumulation_steps"
+    wanted |= {"runner_config.batch_size": split[0], passes: split[1], "training.target_effective_batch_size": None}
+    changes = {key: value for key, value in wanted.items() if attrgetter(key)(config) != value}
     try:
+        candidate = derive_config(config, changes)
+        if any(_faults(candidate, None)) or _unsplit_optimizer(candidate):
+            return None
         Layout.from_config(candidate)
-    except ConfigError:  # offset or recompute is written for another number of stages
+    except ConfigError:  # a variant rules the mesh out, or offset or recompute is written for other stages
         return None
-    return "  " + " ".join(f"--parallel_config.{k} {v}" for k, v in changes.items() if v != getattr(mesh, k))
+    return "  " + " ".join(f"--{key} {json.dumps(value)}" for key, value in changes.items())

@@ -35,6 +35,7 @@ class Partitioner:
             )
         if layout.optimizer:
             settings = config.parallel.parallel_optimizer_config
+            settings = settings.replace(optimizer_weight_shard_size=layout.optimizer_sharers)
             ms.set_auto_parallel_context(parallel_optimizer_config=settings.to_mapping())
         if layout.is_scheduled:
             ms.set_auto_parallel_context(

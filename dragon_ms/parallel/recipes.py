@@ -8,10 +8,11 @@ from typing import Any
 import dragon_ms.config
 from dragon_ms.config import Config
 from dragon_ms.config.explain import validate
-from dragon_ms.config.layers import apply_overrides, read_with_bases
+from dragon_ms.config.layers import read_with_bases
+from dragon_ms.config.load import parse_document
 from dragon_ms.config.section import nearest
 from dragon_ms.errors import ConfigError
-from dragon_ms.parallel.layout import Layout
+from dragon_ms.parallel.layout import Layout, check_optimizer_split, split_batch
 
 RECIPE_FOLDER = Path(dragon_ms.config.__file__).parent / "recipes"
 
@@ -52,9 +53,9 @@ def find_recipe(name: str) -> Path:
 def fit_recipe(file: Path, cluster: Cluster) -> tuple[dict[str, Any], Config]:
     """The file's settings with its bases merged in and its layout changed, as plain values and checked."""
     document = read_with_bases(file)
-    apply_overrides(document, _changes(validate(Config, document.values, document.origins), cluster))
-    config = validate(Config, document.values, document.origins)
+    config = parse_document(document, _changes(validate(Config, document.values, document.origins), cluster))
     Layout.from_config(config)
+    check_optimizer_split(config)
     return document.values, config
 
 
@@ -68,6 +69,8 @@ def _changes(config: Config, cluster: Cluster) -> dict[str, Any]:
     changes: dict[str, Any] = {"runner_config.batch_size": batch}
     if stages == 1 or "gradient_accumulation_steps" in config.runner_config.model_fields_set:
         changes["runner_config.gradient_accumulation_steps"] = micro_batches if stages == 1 else 1
+    if config.training.target_effective_batch_size and (data, stages) != (old.data, old.stages):
+        changes["training.target_effective_batch_size"] = None  # it counts one replica's rows
     if devices == 1 and not config.use_parallel and not cluster.virtual_pipeline:
         return changes
     changes["use_parallel"] = devices > 1
@@ -79,6 +82,8 @@ def _changes(config: Config, cluster: Cluster) -> dict[str, Any]:
         "micro_batch_num": micro_batches if stages > 1 else 1,
         "use_seq_parallel": tensor > 1 and (old.sequence if cluster.sequence is None else cluster.sequence),
     }
+    if devices == stages and config.parallel.enable_parallel_optimizer:
+        changes["parallel.enable_parallel_optimizer"] = False
     if devices > data:
         changes["parallel.parallel_mode"] = 1
     return changes | _pipeline_changes(config, old, stages, cluster.virtual_pipeline)
@@ -104,19 +109,16 @@ def _mesh(old: Layout, cluster: Cluster, devices: int) -> tuple[int, int, int, i
 
 
 def _split_batch(config: Config, replicas: int, stages: int) -> tuple[int, int]:
-    """Rows in a micro-batch, never more than the recipe's, and enough micro-batches to fill the pipeline."""
+    if split := split_batch(config, replicas, stages):
+        return split
     total = config.global_batch_size
-    rows, remainder = divmod(total, replicas)
-    if remainder or rows < stages:
-        usable = [count for count in range(1, total // stages + 1) if total % count == 0]
-        need = f" with a micro-batch for each of {stages} stages" * (stages > 1)
-        advice = f"It allows {', '.join(map(str, usable))} replicas: change" if usable else "Change"
-        raise ConfigError(
-            f"The recipe's global batch of {total} rows cannot be shared by {replicas} replicas{need}. "
-            f"{advice} the number of devices, or --tensor_parallel, --context_parallel or --pipeline_parallel."
-        )
-    batch = max(size for size in range(1, min(config.runner_config.batch_size, rows // stages) + 1) if rows % size == 0)
-    return batch, rows // batch
+    usable = [count for count in range(1, total // stages + 1) if total % count == 0]
+    need = f" with a micro-batch for each of {stages} stages" * (stages > 1)
+    advice = f"It allows {', '.join(map(str, usable))} replicas: change" if usable else "Change"
+    raise ConfigError(
+        f"The recipe's global batch of {total} rows cannot be shared by {replicas} replicas{need}. "
+        f"{advice} the number of devices, or --tensor_parallel, --context_parallel or --pipeline_parallel."
+    )
 
 
 def _pipeline_changes(config: Config, old: Layout, stages: int, interleave: int | None) -> dict[str, Any]:

@@ -25,12 +25,7 @@ class Mesh:
 
     def __init__(self, layout: Layout) -> None:
         self.sizes = {ROWS: layout.data * layout.context, MODEL: layout.model, WHOLE: 1}
-        self.table = dict.fromkeys("br", ROWS) | dict.fromkeys("hg" if layout.by_heads else "np", MODEL)
-        self.table |= dict.fromkeys("kf", MODEL)  # a Transformer's key-value groups and feed-forward units
-        if layout.vocabulary:
-            self.table["v"] = MODEL
-        if layout.sequence:
-            self.table["s"] = MODEL
+        self.table = dict.fromkeys("br", ROWS) | dict.fromkeys(layout.model_letters, MODEL)
         self._layout = ms.Layout((self.sizes[ROWS], layout.model), (ROWS, MODEL))
         self._unfolded = ms.Layout((layout.data, layout.context, layout.model), ("R", "S", MODEL))
 

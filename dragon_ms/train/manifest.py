@@ -1,4 +1,4 @@
-"""config.json: a run's resolved settings in burn_dragon's schema, with what really ran added at the end."""
+"""config.json: a run's resolved settings under burn_dragon's keys, with what really ran added at the end."""
 
 import json
 import os
@@ -8,12 +8,12 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
-from dragon_ms.checkpoint.durable import write_whole
 from dragon_ms.checkpoint.run_folder import MANIFEST_FILE
-from dragon_ms.config import Architecture, Config
-from dragon_ms.config.parallel import ParallelConfig
+from dragon_ms.config import Architecture, Config, ModelSettings
+from dragon_ms.durable import write_whole
 from dragon_ms.model.low_bit import report as low_bit
 from dragon_ms.model.manifest import model_spec, state_layout
+from dragon_ms.parallel.layout import Layout
 
 Json = dict[str, Any]
 
@@ -26,14 +26,6 @@ _OVERRIDE_KEYS = (
     *("rollout_fast_steps_per_slow_step", "rotary_embedding", "y_neuron_recurrence", "clocked_slow_memory"),
     *("summary_memory", "mhc", "quant", "rho"),
 )
-_CACHE_KEYS = ("enabled", "policy", "reuse_across_backward", "max_inflight_microbatches", "eviction", "transport_dtype")
-_METRICS = (
-    ("Loss", "train", "numeric"),
-    ("Loss", "valid", "numeric"),
-    ("Learning Rate", "train", "numeric"),
-    ("device", "train", "text"),
-    ("device", "valid", "text"),
-)
 
 
 def build_manifest(
@@ -42,14 +34,11 @@ def build_manifest(
     data_fingerprint: str | None = None,
     nodes: int = 1,
     autotune_report: Json | None = None,
+    has_validation_data: bool = True,
 ) -> Json:
     """`operators` maps each operator to the form in which it runs. A plan has neither that nor data."""
     settings, override = config.training_model_settings, config.sequence_kernel_override
-    mesh = config.parallel_config if config.use_parallel else ParallelConfig()
-    rows = config.runner_config.batch_size
-    passes = config.global_batch_size // rows // mesh.data_parallel
-    model = model_spec(settings)
-    every = config.loss_monitor.per_print_times
+    layout, rows, model = Layout.from_config(config), config.runner_config.batch_size, model_spec(settings)
     return {
         "run_name": config.output_dir.resolve().name,
         "backend_name": BACKEND_NAMES[config.context.device_target],
@@ -58,25 +47,22 @@ def build_manifest(
         "block_size": settings.seq_length,
         "seed": config.seed,
         "training_batch_size": rows,
-        "training_gradient_accumulation_steps": passes,
-        "training_effective_batch_size": rows * passes,
+        "training_gradient_accumulation_steps": layout.micro_batches,
+        "training_effective_batch_size": rows * layout.micro_batches,
+        "training_global_batch_size": config.global_batch_size,
         "training_checkpoint_interval_iters": config.checkpoint_monitor.save_checkpoint_steps,
-        "training_execution_form": _execution_form(config, mesh),
+        "training_execution_form": _execution_form(config, layout),
         "training_launch_mode_requested": config.launch_mode,
         **({"training_sequence_kernel_override": override.as_written()} if override else {}),
         "optimizer_spec": _optimizer_spec(config),
         "overrides": _overrides(config.model_settings),
         "model_spec": model | low_bit.model_entries(settings),
-        "parallel_spec": _mesh_spec(config, mesh) | _collective_spec(nodes) | _pipeline_spec(config, mesh),
-        "kernel_spec": _kernel_spec(settings, operators) | low_bit.kernel_entries(config, operators),
+        "parallel_spec": _mesh_spec(settings, layout)
+        | _collective_spec(layout, nodes)
+        | _pipeline_spec(config, layout),
+        "kernel_spec": _kernel_spec(config, operators) | low_bit.kernel_entries(config, operators),
         "state_layout": state_layout(settings),
-        "metrics_sink": {
-            "family": "language_bdh_burn_train_v1",
-            "entries": [
-                {"name": name, "split": split, "value_kind": kind, "every_steps": every}
-                for name, split, kind in _METRICS
-            ],
-        },
+        "metrics_sink": _metrics_sink(config, config.do_eval and has_validation_data),
         **({"startup_autotune": autotune_report} if autotune_report else {}),
         "precision": _precision(config),
         "versions": {"python": platform.python_version(), **_versions("dragon_ms", "mindspore", "numpy")},
@@ -93,23 +79,39 @@ def write_json(path: Path, record: Json) -> None:
     write_whole(path, json.dumps(record, indent=2) + "\n")
 
 
-def _execution_form(config: Config, mesh: ParallelConfig) -> str:
-    if mesh.pipeline_stage > 1:
+def _execution_form(config: Config, layout: Layout) -> str:
+    if layout.stages > 1:
         return "pipeline"
-    return "tbptt" if config.training.tbptt_chunk_size else "default_stateful"
+    return "tbptt" if config.training.carries_state else "default_stateful"
 
 
 def _optimizer_spec(config: Config) -> Json:
-    optimizer, final = config.optimizer, config.optimizer.weight_decay_final
-    follows_bitnet, mode = config.lr_schedule.type == "bitnet", optimizer.schedule_mode
-    bitnet_mode = "hybrid" if mode == "hybrid" else "bitnet_b158_reference"
+    optimizer, schedule = config.optimizer, config.lr_schedule
+    final, is_flat = optimizer.last_weight_decay, schedule.type in ("constant", "ConstantWarmUpLR")
+    bitnet_mode = "hybrid" if optimizer.schedule_mode == "hybrid" else "bitnet_b158_reference"
     return {
         "name": _OPTIMIZER_NAMES[optimizer.type],
-        "learning_rate": config.lr_schedule.learning_rate,
+        "learning_rate": schedule.learning_rate,
         "weight_decay": optimizer.weight_decay,
-        **({} if final is None else {"weight_decay_final": final}),
-        "schedule_mode": bitnet_mode if follows_bitnet else "bdh_reference",
+        **({} if final == optimizer.weight_decay else {"weight_decay_final": final}),
+        "schedule_mode": bitnet_mode if schedule.type == "bitnet" else "bdh_reference" if is_flat else None,
+        "lr_schedule": schedule.to_mapping(),
     }
+
+
+def _metrics_sink(config: Config, validates: bool) -> Json:
+    """`key` is the name in metrics.jsonl, which has every step."""
+    metrics: list[tuple[str, str, str, int | None]] = [
+        ("Loss", "loss", "train", 1),
+        ("Learning Rate", "lr", "train", 1),
+    ]
+    if validates:
+        metrics.insert(1, ("Loss", "loss", "valid", config.eval_step_interval))
+    entries = [
+        {"name": name, "key": key, "split": split, "value_kind": "numeric", "every_steps": every}
+        for name, key, split, every in metrics
+    ]
+    return {"family": "language_bdh_burn_train_v1", "entries": entries}
 
 
 def _overrides(settings: Architecture) -> Json:
@@ -120,62 +122,75 @@ def _overrides(settings: Architecture) -> Json:
     return {key: stated.get(key) for key in _OVERRIDE_KEYS}
 
 
-def _mesh_spec(config: Config, mesh: ParallelConfig) -> Json:
-    world_size = mesh.data_parallel * mesh.model_parallel * mesh.context_parallel * mesh.pipeline_stage
-    shards_optimizer = world_size > mesh.pipeline_stage and config.parallel.enable_parallel_optimizer
-    if mesh.model_parallel > 1:
-        mode = "hybrid_2d" if mesh.data_parallel > 1 else "tensor_parallel_neuron"
-    else:
-        mode = "single" if world_size == 1 else "fsdp" if shards_optimizer else "ddp"
+def _mesh_spec(settings: Architecture, layout: Layout) -> Json:
+    by_heads = layout.by_heads or not isinstance(settings, ModelSettings)
+    axis, partition = ("head", "head_aligned") if by_heads else ("neuron", "contiguous")
+    sizes = {
+        "fsdp" if layout.optimizer else "ddp": layout.data,
+        f"tensor_parallel_{axis}": layout.model,
+        "context_parallel": layout.context,
+        "pipeline": layout.stages,
+    }
+    modes = [mode for mode, size in sizes.items() if size > 1] or ["single"]
     return {
-        "mode": mode,
-        "world_size": world_size,
-        "data_parallel_size": mesh.data_parallel,
-        "tensor_parallel_size": mesh.model_parallel,
-        "tensor_parallel_axis": "neuron",
-        "tensor_parallel_partition": "head_aligned" if mesh.model_parallel_axis == "heads" else "contiguous",
-        "fsdp_enabled": shards_optimizer,
-        "checkpoint_format": "sharded_v2" if world_size > 1 else "unsharded_v1",
+        "mode": modes[0] if len(modes) == 1 else f"hybrid_{len(modes)}d",
+        "world_size": layout.size,
+        "data_parallel_size": layout.data,
+        "context_parallel_size": layout.context,
+        "tensor_parallel_size": layout.model,
+        "tensor_parallel_axis": axis if layout.model > 1 else None,
+        "tensor_parallel_partition": partition if layout.model > 1 else None,
+        "sequence_parallel": layout.sequence,
+        "vocabulary_parallel": layout.vocabulary,
+        "fsdp_enabled": layout.optimizer,
+        "optimizer_weight_shard_size": layout.optimizer_sharers if layout.optimizer else None,
+        "checkpoint_format": "sharded_v2" if layout.size > 1 else "unsharded_v1",
     }
 
 
-def _collective_spec(nodes: int) -> Json:
+def _collective_spec(layout: Layout, nodes: int) -> Json:
     """From msrun's environment. Its workers reach each other through the scheduler's one port."""
-    host, port = os.environ.get("MS_SCHED_HOST"), os.environ.get("MS_SCHED_PORT")
-    launched = bool(host and port)
+    host, port = os.environ.get("MS_SCHED_HOST"), os.environ.get("MS_SCHED_PORT", "")
+    launched = layout.size > 1 and host and port.isdecimal()
     return {
         "collective_num_nodes": nodes if launched else None,
         "collective_global_address": f"{host}:{port}" if launched else None,
         "collective_node_address": os.environ.get("MS_WORKER_IP", host) if launched else None,
-        "collective_data_service_port": int(port) if host and port else None,
+        "collective_data_service_port": int(port) if launched else None,
     }
 
 
-def _pipeline_spec(config: Config, mesh: ParallelConfig) -> Json:
-    enabled, pipeline = mesh.pipeline_stage > 1, config.parallel.pipeline_config
-    chunks = config.model_settings.pp_interleave_num if enabled and pipeline.pipeline_interleave else 1
+def _pipeline_spec(config: Config, layout: Layout) -> Json:
+    enabled, pipeline, chunks = layout.stages > 1, config.parallel.pipeline_config, layout.partition.interleave
+    shares_weights = isinstance(config.model_settings, ModelSettings)
+    of_a_pipeline = {
+        "pipeline_schedule": "interleaved_1f1b" if layout.scheduler == "1f1b" and chunks > 1 else layout.scheduler,
+        "pipeline_partition": "layer_contiguous" if chunks == 1 else "layer_interleaved",
+        "pipeline_shared_weight_sync": "all_reduce_per_step" if shares_weights else None,
+        "pipeline_communication": pipeline.communication,
+        "pipeline_cache_transport_dtype": pipeline.cache.transport_dtype,
+    }
     return {
         "pipeline_enabled": enabled,
-        "pipeline_stage_count": mesh.pipeline_stage,
+        "pipeline_stage_count": layout.stages,
         "pipeline_virtual_stages_per_rank": chunks,
-        "pipeline_schedule": "gpipe" if pipeline.pipeline_scheduler == "gpipe" else "interleaved_1f1b",
-        "pipeline_microbatches": mesh.micro_batch_num if enabled else 1,
-        "pipeline_partition": "layer_contiguous",
-        "pipeline_activation_checkpointing": bool(config.recompute_config.recompute),
-        "pipeline_shared_weight_sync": "all_reduce_per_step",
-        "pipeline_communication": pipeline.communication,
-        **{f"pipeline_cache_{key}": getattr(pipeline.cache, key) for key in _CACHE_KEYS},
+        "pipeline_microbatches": layout.micro_batches if enabled else 1,
+        "pipeline_activation_checkpointing": bool(layout.recomputed),
+        **(of_a_pipeline if enabled else dict.fromkeys(of_a_pipeline)),
     }
 
 
-def _kernel_spec(settings: Architecture, operators: Mapping[str, str] | None) -> Json:
-    fused = any(form != "plain" for form in operators.values()) if operators else settings.fused_kernels is not False
+def _kernel_spec(config: Config, operators: Mapping[str, str] | None) -> Json:
+    settings = config.training_model_settings
+    fused: bool | None = None  # until a model has been built
+    if operators:
+        fused = any(form != "plain" for form in operators.values())
+    elif settings.fused_kernels != "auto":
+        fused = bool(settings.fused_kernels)
     return {
         "sequence_kernel": model_spec(settings)["sequence_kernel"],
         "fused_kernels_enabled": fused,
         "rollout_fast_steps_per_slow_step": settings.fast_steps,
-        "wgpu_fused_core_recurrent": None,
-        "wgpu_fused_core_rollout": None,
     }
 
 

@@ -4,7 +4,6 @@ The momentum is element-wise, so it is kept in the step's graph, on whatever sli
 needs whole matrices, so it follows the graph, and gives the same result under every layout.
 """
 
-import logging
 import math
 from collections.abc import Mapping
 from typing import TypeVar
@@ -15,8 +14,6 @@ from mindspore import Parameter, Tensor, nn, ops
 from dragon_ms.config.optimization import MuonSettings
 from dragon_ms.errors import ConfigError
 from dragon_ms.model.declarations import Shape, WeightSpec
-
-logger = logging.getLogger(__name__)
 
 Array = TypeVar("Array", Tensor, np.ndarray)
 
@@ -42,9 +39,6 @@ def muon_targets(settings: MuonSettings, specs: Mapping[str, WeightSpec]) -> lis
             f"optimizer.muon.target_modules names {', '.join(unknown or wanted)}, but this model's matrices are "
             f"{', '.join(dict.fromkeys(matrices.values()))}."
         )
-    absent = [last for last in wanted if last not in (*matrices.values(), "decoder_x", "decoder_y")]
-    if settings.target_modules and absent:
-        logger.warning("optimizer.muon.target_modules names %s, which this model does not have", ", ".join(absent))
     return targets
 
 

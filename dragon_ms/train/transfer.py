@@ -1,6 +1,5 @@
 """`training.init_transfer`: the first weights of a run, mixed from a stored model and a reference."""
 
-import logging
 import math
 from collections.abc import Callable
 from functools import lru_cache
@@ -15,8 +14,6 @@ from dragon_ms.errors import ConfigError
 from dragon_ms.model.init import initial_weight
 from dragon_ms.model.weights import weight_specs
 from dragon_ms.train.modules import ENDS, module_of
-
-logger = logging.getLogger(__name__)
 
 Reader = Callable[[str, Box], np.ndarray]
 """Gives a part of the whole tensor of that name."""
@@ -57,7 +54,10 @@ class Transfer:
             )
         touches_decoder = self._rules.preserve_fresh_decoder or self._rules.decoder_blend_alpha is not None
         if touches_decoder and "shared_lowrank_decoder" not in map(module_of, self._specs):
-            logger.warning("This model has no decoder, so training.init_transfer's keys for one have no effect")
+            raise ConfigError(
+                "This model has no decoder; remove preserve_fresh_decoder and decoder_blend_alpha from "
+                "training.init_transfer."
+            )
 
     def weight(self, name: str) -> np.ndarray:
         if not self._specs[name].trainable:

@@ -22,9 +22,9 @@ def trained(tmp_path, monkeypatch):
     """Makes the folder `name` a run of these settings, as if it had been fine-tuned from `parent`."""
     monkeypatch.chdir(tmp_path)
 
-    def save(name, parent=None, settings=SETTINGS, tokenizer=BYTES):
+    def save(name, parent=None, settings=SETTINGS, tokenizer=BYTES, **transfer):
         tensors = training_state(settings, seed=sum(name.encode()))
-        lineage = run_lineage({"data": name}, None, parent and open_model(parent))
+        lineage = run_lineage({"data": name, "init_transfer": transfer}, None, parent and open_model(parent))
         tokenizer.save(tmp_path / name / "tokenizer")
         CheckpointStore(name).save(7, tensors, {"model": settings.to_mapping(), "lineage": lineage})
         return tensors
@@ -129,6 +129,20 @@ def test_the_function_refuses_other_tokenizers_as_the_command_does(trained, tmp_
     trained("b", "a", tokenizer=PretokenizedTokenizer(259))
     with pytest.raises(CheckpointError, match="tokenizers differ"):
         merge_models([open_model("a"), open_model("b")], tmp_path / "new")
+
+
+@pytest.mark.parametrize("key", ["fresh_vocabulary", "preserve_interface_output_head"])
+def test_a_fine_tune_with_new_ends_is_an_origin(trained, tmp_path, key):
+    trained("parent")
+    for name in "ab":
+        trained(name, "parent", **{key: True})
+        trained(f"{name}_child", name)
+    trained("a_twin", "a")
+    for names in (("a", "b"), ("a", "parent"), ("a_child", "b_child")):
+        with pytest.raises(CheckpointError, match="no common parent"):
+            merge_models(list(map(open_model, names)), tmp_path / "new")
+    merged = merge_models([open_model("a_child"), open_model("a_twin")], tmp_path / "new")
+    assert merged.lineage[0] == open_model("a").lineage[0]
 
 
 @pytest.mark.slow

@@ -259,21 +259,21 @@ def test_every_text_and_path_stays_as_typed(typed):
 def test_lists_nulls_and_quotes_are_still_yaml_in_an_override_of_text():
     overrides = ["split=[9, 1]", "data_path=[3, a]", "train_files=a #1", "revision=", "prompt=", "url=null"]
     apply_overrides(document := Document({}), [*overrides, r'field_separator="\t"'])
-    assert list(document.values.values()) == [[9, 1], [3, "a"], "a #1", None, "", None, "\t"]
+    assert list(document.values.values()) == [[9, 1], [3, "a"], "a #1", "", "", None, "\t"]
 
 
-@pytest.mark.parametrize(
-    ("override", "value"),
-    [
-        ("train_files=\n- a\n- b", ["a", "b"]),
-        ("text_fields=[a, b] # c", ["a", "b"]),
-        ("max_device_memory=30GB ", "30GB"),
-        (r'field_separator= "\t"', "\t"),
-    ],
-)
-def test_yaml_of_any_layout_stays_yaml_where_it_is_no_free_text(override, value):
-    apply_overrides(document := Document({}), [override])
-    assert list(document.values.values()) == [value]
+@pytest.mark.parametrize("key", ["prompt", "prompts", "revision", "output_dir"])
+def test_only_null_unsets_a_text(key):
+    for typed, value in [("null", None), ("~", "~"), ("NULL", "NULL"), ("'null'", "null")]:
+        apply_overrides(document := Document({}), [f"{key}={typed}"])
+        assert document.values == {key: value}
+
+
+@pytest.mark.parametrize("kind", ["model_type: bdh", "latent_total: 1024"])
+def test_another_architecture_keeps_what_describes_the_data_and_the_device(write, kind):
+    write(f"model: {{model_config: {{{kind}, block_size: 2048, vocab_size: 300, compute_dtype: bf16}}}}", "base.yaml")
+    model = load_config(write("base_config: base.yaml\nmodel: {model_config: {model_type: telechat3}}")).model_settings
+    assert (model.seq_length, model.vocab_size, model.compute_dtype) == (2048, 300, "bfloat16")
 
 
 @pytest.mark.parametrize(("base", "layers"), [("{n_layer: 2, latent_total: 1024}", 6), ("{n_layer: 2}", 2)])

@@ -10,8 +10,10 @@ from dragon_ms.config import Config, dump_config, load_config, parse_config, par
 from dragon_ms.config.explain import all_sections
 from dragon_ms.config.section import flatten
 from dragon_ms.errors import ConfigError
+from dragon_ms.parallel.recipes import recipe_files
 
 MODEL = "model.model_config"
+FLAT = {"type": "constant", "learning_rate": 1}
 HUB = {"type": "TextDataLoader", "source": "hugging_face", "repo_id": "someone/corpus", "token": "hf_secret"}
 
 
@@ -118,7 +120,16 @@ def test_float16_scales_its_loss_unless_told_otherwise():
         ({"context.max_device_memory": "lots"}, "written like 58GB"),
         ({"run_mode": "finetune"}, "set load_checkpoint"),
         ({"training.launch_mode": "fresh", "resume_training": True}, "resume_training is set"),
-        ({"training.tbptt_persist_across_steps": True}, "needs tbptt_chunk_size"),
+        ({f"{MODEL}.checkpoint_name_or_path": "run"}, r"checkpoint_name_or_path .*\(set load_checkpoint\)"),
+        ({"context.ascend_config.precision_mode": "force_fp16"}, "precision_mode .*not supported"),
+        ({"context.ascend_config.matmul_allow_hf32": True}, "matmul_allow_hf32 .*not supported"),
+        ({"eval_epoch_interval": 5}, "set eval_step_interval"),
+        ({"no_load_optim": True, "resume_training": True}, "no_load_optim .*not supported"),
+        ({MODEL: {"block_size": 16, "seq_length": 64}}, "keep one of them"),
+        ({MODEL: {"type": "LlamaConfig"}}, "names another model than BDH"),
+        ({MODEL: {"n_embd": 8, "n_head": 6, "latent_total": 25}}, "the next is 48"),
+        ({MODEL: {"quant": {"enabled": True}}}, r"did you mean enable\?$"),
+        ({"learning_rate": 1, "lr_schedule": FLAT}, r"known key here\. It belongs at lr_schedule\.learning_rate"),
         ({"training.tbptt_chunk_size": 999}, "longer than a sample"),
         ({MODEL: {"n_embd": 8, "hidden_size": 16}}, "hidden_size is 16, but n_embd is also set to 8"),
         ({MODEL: {"latent_total": 1000}}, "not a multiple of n_embd .* the next is 1024"),
@@ -166,6 +177,132 @@ def test_wrong_keys_of_several_sections_are_reported_together_with_their_lines(t
         f"{path}:4: model.model_config.n_layers is not a known key; did you mean n_layer?",
         f"{path}:5: model.model_config.dropuot is not a known key; did you mean dropout?",
     ]
+
+
+def test_one_run_names_every_fault_and_none_that_only_follows_from_another(tmp_path):
+    (path := tmp_path / "job.yaml").write_text(
+        "pretrained_model_dir: old\n"
+        "run_mode: finetune\n"
+        "optimizer: {weight_dekay: 0.1, eps: 0}\n"
+        "lr_schedule: {type: constant, learning_rat: 1}\n"
+        "parallel_config: {expert_parallel: 2}\n"
+        "model:\n  model_config:\n"
+        "    hidden_size: wide\n    latent_total: 320\n    init: {knd: he_glorot}\n"
+        "callbacks: [{type: Nothing, of: 1}]\n"
+    )
+    with pytest.raises(ConfigError) as error:
+        load_config(path)
+    assert [line.removeprefix(f"{path}:").split()[:2] for line in str(error.value).splitlines()] == [
+        ["1:", "pretrained_model_dir"],
+        ["2:", "run_mode"],
+        ["3:", "optimizer.weight_dekay"],
+        ["3:", "optimizer.eps"],
+        ["4:", "lr_schedule.learning_rat"],
+        ["5:", "parallel_config.expert_parallel"],
+        ["8:", f"{MODEL}.hidden_size"],
+        ["10:", f"{MODEL}.init.knd"],
+        ["11:", "callbacks.0.type"],
+    ]
+
+
+def test_a_file_of_many_faults_says_how_many_it_does_not_show():
+    with pytest.raises(ConfigError, match=r"key49 is not a known key\nThere are 10 more\.$"):
+        parse_config({f"key{index}": 1 for index in range(60)})
+
+
+def test_a_dotted_key_in_a_file_is_told_to_nest():
+    with pytest.raises(ConfigError, match=r"nests it: optimizer: \{eps: \.\.\.\}"):
+        parse_config({"optimizer.eps": 1})
+
+
+def test_what_mindformers_files_hold_for_off_is_accepted():
+    stays = {"type": "DynamicLossScaleUpdateCell", "loss_scale_value": 1024, "scale_factor": 1}
+    config = parse_config(
+        {
+            **{"do_eval": False, "eval_step_interval": -1, "eval_epoch_interval": 50, "data_skip_steps": "None"},
+            **{"remote_save_url": "Please input obs url on AICC platform.", "no_load_optim": True},
+            "context": {"ascend_config": {"precision_mode": "must_keep_origin_dtype"}, "max_device_memory": "30 gb"},
+            "model": {"model_config": {"checkpoint_name_or_path": "", "extend_method": "None"}},
+            "runner_wrapper": {"scale_sense": stays},
+            "callbacks": [{"type": "ObsMonitor"}],
+        }
+    )
+    assert not any(map(config.validates_after, range(1, 200)))
+    assert (config.loss_scale.dynamic, config.loss_scale.loss_scale_value) == (False, 1024)
+    assert config.context.max_device_bytes == 30 << 30
+
+
+def test_block_size_is_the_length_of_a_sample_and_a_stream_has_several():
+    config = parse_config({}, {f"{MODEL}.block_size": 64, "training.tbptt_persist_across_steps": True})
+    assert (config.model_settings.seq_length, config.stream_length) == (64, 1024)
+    assert config.replace(training={"min_logical_block_size": 65}).stream_length == 128
+
+
+ON_RANKS = {"use_parallel": True, "parallel_config": {"data_parallel": 2, "model_parallel": 2, "pipeline_stage": 2}}
+ONE_SHARD, ONE_STAGE = {"parallel_config.model_parallel": 1}, {"parallel_config.pipeline_stage": 1}
+ALONE, SCHEDULE = {"use_parallel": False}, "parallel.pipeline_config"
+ASCEND, CPU = ({"context.device_target": name} for name in ("Ascend", "CPU"))
+COSINE = {"lr_schedule": {"type": "CosineWithWarmUpLR", "learning_rate": 1}}
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "acting", "idle"),
+    [
+        (f"{MODEL}.pp_interleave_num", 2, {f"{SCHEDULE}.pipeline_interleave": True}, {SCHEDULE: None}),
+        (f"{SCHEDULE}.pipeline_interleave", True, {f"{MODEL}.pp_interleave_num": 2}, ONE_STAGE),
+        (f"{SCHEDULE}.pipeline_scheduler", "gpipe", {}, ONE_STAGE),
+        (f"{SCHEDULE}.cache.transport_dtype", "bf16", {}, ONE_STAGE),
+        ("parallel_config.model_parallel", 2, {}, ALONE),
+        ("parallel.enable_parallel_optimizer", True, {}, ALONE),
+        ("parallel_config.use_seq_parallel", True, {}, ONE_SHARD),
+        ("parallel_config.vocab_emb_dp", False, {}, ONE_SHARD),
+        ("parallel_config.model_parallel_axis", "heads", {}, ONE_SHARD),
+        (
+            "parallel.parallel_optimizer_config.gradient_accumulation_shard",
+            True,
+            {"parallel.enable_parallel_optimizer": True},
+            {"parallel.enable_parallel_optimizer": False},
+        ),
+        ("recompute_config.select_recompute", True, {f"{MODEL}.fused_kernels": False}, {MODEL: None}),
+        ("profile_stop_step", 5, {"profile": True}, {"profile": False}),
+        ("eval_step_interval", 5, {}, {"do_eval": False}),
+        ("input_data", "To be", {"run_mode": "predict"}, {"run_mode": "train"}),
+        ("runner_wrapper.scale_sense.scale_window", 5, {}, {"runner_wrapper.scale_sense.scale_factor": 1}),
+        (
+            "runner_wrapper.scale_sense.scale_factor",
+            4,
+            {},
+            {"runner_wrapper.scale_sense.type": "FixedLossScaleUpdateCell"},
+        ),
+        ("context.max_device_memory", "1GB", ASCEND, CPU),
+        ("context.device_id", 1, ASCEND | {"use_parallel": False, "parallel_config": None}, CPU),
+        ("lr_schedule.total_steps", 5, COSINE, {"lr_schedule.type": "constant"}),
+        (
+            "lr_schedule.decay_steps",
+            5,
+            COSINE,
+            {"lr_schedule": COSINE["lr_schedule"] | {"decay_ratio": 0.5, "decay_steps": 5}},
+        ),
+        (
+            f"{MODEL}.quant.training_mode",
+            "train_kernel_exp",
+            {f"{MODEL}.quant": {"enable": True, "protocol": "bitnet_b158"}},
+            {f"{MODEL}.quant.decoder_x_mode": "ternary158"},
+        ),
+    ],
+)
+def test_a_key_that_another_section_leaves_idle_is_in_the_notice(caplog, key, value, acting, idle):
+    parse_config(ON_RANKS, acting | {key: value})
+    assert caplog.messages == []
+    parse_config(ON_RANKS, acting | idle | {key: value})
+    assert key in caplog.messages[0].replace(",", "").split()
+
+
+def test_the_shipped_files_give_no_notice(caplog):
+    for file in recipe_files().values():
+        if file.parent.name != "mindformers":
+            load_config(file)
+    assert caplog.messages == []
 
 
 def test_keys_without_effect_are_listed_in_one_notice(caplog):

@@ -1,12 +1,13 @@
 """The `quant` and `rho` tables, and what the manifest says of them."""
 
+import numpy as np
 import pytest
 
 from dragon_ms.config import parse_config, parse_model_settings
 from dragon_ms.errors import ConfigError
 from dragon_ms.model.low_bit.formats import runtime_of
-from dragon_ms.model.low_bit.report import memory_estimate
 from dragon_ms.train.manifest import build_manifest
+from dragon_ms.train.new_run import check_new_run
 from tests.low_bit.setups import on_integers, quant
 
 CACHE, RECOMPUTE = {"mode": "quantized_cache_exp"}, {"mode": "quantized_cache_recompute_exp", "format": "int8"}
@@ -57,9 +58,12 @@ def test_what_cannot_work_is_refused(model, sections, message):
         job(model, **sections)
 
 
-def test_quantising_nothing_gives_a_warning(caplog):
-    job(quant(target_modules=[]))
-    assert "nothing is quantised" in caplog.text
+@pytest.mark.parametrize(
+    "keys", [{"target_modules": []}, {"weight_format": "fp16", "decoder_x_mode": "fp16", "act_format": "fp16"}]
+)
+def test_a_new_run_that_would_quantise_nothing_is_refused(keys):
+    with pytest.raises(ConfigError, match="nothing is quantised"):
+        check_new_run(job(quant(**keys)))
 
 
 @pytest.mark.parametrize(
@@ -78,11 +82,39 @@ def test_the_runtime_plan(model, native, packed, runtime):
     assert runtime_of(parse_model_settings(model).quant, native, packed) == runtime
 
 
-def test_the_worked_memory_estimate():
-    settings = parse_model_settings(on_integers(saved_activations=RECOMPUTE) | {"rho": {"precision": "bf16"}})
-    expected = [3145728, 393228, 589836, 589826, 12582916, 442377, 17743911]
-    assert list(memory_estimate(settings, 4, 64).values()) == expected
-    assert set(memory_estimate(parse_model_settings({}), 4, 64).values()) == {0}
+def test_the_manifests_bytes_are_those_of_the_real_tensors(monkeypatch):
+    import mindspore as ms
+
+    from dragon_ms.model import build_model
+    from dragon_ms.model.low_bit.packed_weight import PackedWeight
+    from dragon_ms.ops.low_bit.native import NativeLowBitForm
+    from dragon_ms.ops.low_bit_gate_decode.native import NativeLowBitGateDecode
+
+    sizes = {"n_layer": 2, "n_embd": 12, "n_head": 2, "latent_total": 96, "vocab_size": 8, "seq_length": 70}
+    table = on_integers(saved_activations=CACHE | {"format": "int4_exp"}, target_modules=["decoder_y", "encoder"])
+    config = job(table | sizes | {"rho": {"compression": "ternary_block_exp"}}, runner_config={"batch_size": 3})
+    kept = {}
+    for form, method in ((NativeLowBitForm, "firing_shapes"), (NativeLowBitGateDecode, "decode_shapes")):
+        real = getattr(form, method)
+
+        def recording(self, *inputs, shapes=real, method=method):
+            kept[type(self), method] = list((found := shapes(self, *inputs))[-1])
+            return found
+
+        monkeypatch.setattr(form, method, recording)
+    model = build_model(config.model_settings, 0)
+    _, state = model(ms.Tensor(np.zeros((3, 70), np.int32)))
+
+    kernel = build_manifest(config, model.backends())["kernel_spec"]
+    tensors = kernel["low_bit_saved_activation_inventory"]["tensors"]
+    assert [tensor["shape_in_words"] for tensor in tensors] == list(kept.values())
+    masters = [model.weights()[name].asnumpy() for name in ("encoder_v", "decoder")]
+    assert kernel["low_bit_memory"] == {
+        "master_weight_bytes": sum(weight.nbytes for weight in masters),
+        "execution_weight_bytes": sum(PackedWeight.of(weight, 2).packed.nbytes + 4 for weight in masters),
+        "saved_activation_bytes": 2 * 4 * sum(map(np.prod, kept.values())),
+        "rho_state_bytes": sum(tensor.asnumpy().nbytes for layer in state.layers for tensor in layer),
+    }
 
 
 def test_the_manifest_of_integer_training_with_recomputation():
@@ -103,13 +135,8 @@ def test_the_manifest_of_integer_training_with_recomputation():
     assert kernel["low_bit_kernel_abi_version"] == 1
     assert kernel["low_bit_saved_activation_mode"] == RECOMPUTE["mode"]
     assert kernel["low_bit_saved_activation_format"] == "int8"
-    assert inventory["requires_rho_window_anchor"] is True
-    assert [(tensor["name"], tensor["shape"], tensor["estimated_bytes"]) for tensor in inventory["tensors"]] == [
-        ("x_projection_input", [1, 4, 64, 256], 65540),
-        ("y_projection_input", [1, 4, 64, 256], 65540),
-        ("residual_tail_input", [1, 4, 64, 256], 65540),
-    ]
-    assert 0 < kernel["low_bit_memory"]["saved_activation_bytes"] < kernel["low_bit_memory"]["estimated_total_bytes"]
+    assert inventory["recomputes_x"] is True
+    assert [tensor["bits"] for tensor in inventory["tensors"]] == [8, 8, 8]
 
 
 def test_the_manifest_reports_what_runs():

@@ -180,7 +180,7 @@ def test_the_manifest_of_fast_steps_and_of_a_cached_pipeline():
     manifest = build_manifest(job(BLOCKS | {"n_layer": 2}, mesh | pipeline))
     expected = {
         **{"enabled": True, "stage_count": 2, "microbatches": 2, "communication": "block_residual_cache"},
-        **{"cache_enabled": True, "cache_policy": "resident_block_summaries", "cache_transport_dtype": "bf16"},
+        "cache_transport_dtype": "bf16",
     }
     assert {key: manifest["parallel_spec"][f"pipeline_{key}"] for key in expected} == expected
     assert (manifest["training_execution_form"], manifest["overrides"]["block_attention_residual"]) == ("pipeline", ON)

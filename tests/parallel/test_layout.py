@@ -4,8 +4,9 @@ from ctypes.util import find_library
 
 import pytest
 
+from dragon_ms.config import load_config
 from dragon_ms.errors import ConfigError
-from dragon_ms.parallel.layout import Layout, Place
+from dragon_ms.parallel.layout import Layout, Place, check_optimizer_split
 from dragon_ms.parallel.pipeline import Partition
 from dragon_ms.parallel.placement import Placement
 from tests.parallel.jobs import MESH, MODEL, ROOT, SCHEDULE, job, worker_variables
@@ -85,3 +86,51 @@ def test_a_worker_without_an_npu_points_to_the_rehearsal(dragon, monkeypatch):
     assert status == 2
     assert "no Ascend NPU (libascendcl.so: cannot open" in error
     assert "dragon rehearse" in error
+
+
+def followed(file, error, *overrides):
+    """The job that each suggested line of flags gives."""
+    lines = [line.split() for line in str(error.value).splitlines() if line.startswith("  --")]
+    assert lines
+    pairs = ([f"{key[2:]}={value}" for key, value in zip(words[::2], words[1::2], strict=True)] for words in lines)
+    return [load_config(file, [*overrides, *flags]) for flags in pairs]
+
+
+@pytest.mark.parametrize("workers", [2, 4, 16, 64])
+@pytest.mark.parametrize("name", ["pretrain", "bdh_25m"])
+def test_a_suggested_layout_runs_and_keeps_the_global_batch(name, workers):
+    config = load_config(file := ROOT / f"configs/ascend/{name}.yaml")
+    with pytest.raises(ConfigError) as error:
+        Layout.from_config(config, workers)
+    for changed in followed(file, error):
+        assert Layout.from_config(changed, workers).size == workers
+        assert changed.global_batch_size == config.global_batch_size
+
+
+def test_a_suggestion_says_so_where_it_must_change_the_batch():
+    with pytest.raises(ConfigError, match=r"keeps the global batch of 64 rows\. With 63 rows") as error:
+        Layout.from_config(load_config(file := ROOT / "configs/ascend/bdh_25m.yaml", [MODEL + "n_layer=2"]), 7)
+    assert [config.global_batch_size for config in followed(file, error)] == [63]
+
+
+def test_no_layout_is_suggested_that_a_variant_rules_out():
+    fast = {MODEL + "rollout_fast_steps": 2, MODEL + "n_layer": 4}
+    with pytest.raises(ConfigError, match="nearest layouts") as error:
+        Layout.from_config(job("data", **fast), 16)
+    assert "--parallel_config.pipeline_stage" not in str(error.value)
+
+
+@pytest.mark.parametrize(("replicas", "asked", "sharers"), [(4, -1, -1), (8, -1, 4), (6, -1, 2), (8, 8, 4), (8, 3, 2)])
+def test_optimizer_state_is_shared_by_as_many_replicas_as_divide_the_heads(replicas, asked, sharers):
+    keys = {MODEL + "n_head": 4, "parallel.parallel_optimizer_config.optimizer_weight_shard_size": asked}
+    config = job("optimizer", **keys).replace(parallel_config={"data_parallel": replicas})
+    check_optimizer_split(config)
+    assert Layout.from_config(config).optimizer_sharers == sharers
+
+
+@pytest.mark.parametrize(
+    "mesh", [{"data_parallel": 3}, {"data_parallel": 2, "model_parallel": 2, "model_parallel_axis": "heads"}]
+)
+def test_optimizer_parallelism_that_would_split_nothing_is_refused(mesh):
+    with pytest.raises(ConfigError, match="would leave the largest weights whole"):
+        check_optimizer_split(job("optimizer").replace(parallel_config=mesh))

@@ -2,13 +2,16 @@
 
 import json
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from dragon_ms.checkpoint import open_checkpoint
 from dragon_ms.config.gdpo import GdpoSettings, HardGate
-from dragon_ms.train.gdpo.objective import advantages, clipped_loss, finite, gated
+from dragon_ms.errors import DataError
+from dragon_ms.train.gdpo.objective import advantages, bounded, clipped_loss, gated
+from dragon_ms.train.gdpo.rewards import Reward
 from tests.train.conftest import flags_of, records
 
 REWARDS = """
@@ -66,7 +69,7 @@ def test_the_worked_cases():
     assert gated(HardGate(type="off"), hard, easy).tolist() == easy.tolist()
     ones = np.ones((1, 4))
     assert gated(HardGate(quantile=0.25), np.array([[0, 2, 4, 6]]), ones).tolist() == [[0, 1, 1, 1]]
-    wild = finite(np.array([[np.nan, 1, np.inf, -np.inf]]))
+    wild = bounded(np.array([[0, 1, 1e300, -1e300]]))
     assert np.quantile(wild, 0.5) == 0.5 and gated(HardGate(), wild, ones).tolist() == [[0, 1, 1, 0]]
     assert np.isfinite(advantages(GdpoSettings(), wild, wild)).all()
     assert not advantages(GdpoSettings(), 0 * hard, 0 * easy).any()
@@ -160,3 +163,11 @@ def test_mistakes(train, gdpo, job, keys, prompts, words):
     if prompts:
         (job / "prompts.jsonl").write_text(prompts)
     assert words in train("run", *gdpo(**keys), status=2).err
+
+
+@pytest.mark.parametrize("value", ["nan", "inf", "-inf"])
+def test_a_reward_that_is_not_finite_is_named(value, tmp_path, monkeypatch):
+    (tmp_path / "unsound.py").write_text("def reward(prompt, continuation): return float(continuation)")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(DataError, match=f"must return a number, but gave {value} for the prompt 'To be'"):
+        Reward("hard_reward", "unsound:reward")(SimpleNamespace(text="To be", fields={}), value)

@@ -1,10 +1,14 @@
-"""config.json keeps burn_dragon's schema."""
+"""config.json is true of the job."""
+
+import json
+import math
 
 import pytest
 import yaml
 
 from dragon_ms.config import dump_config, parse_config
 from dragon_ms.train.manifest import build_manifest
+from dragon_ms.train.metrics import read_metrics
 
 DENSE = {"memory_system": "linear_attention", "executor": "dense_score_short_context"}
 SMALL = {"n_layer": 2, "n_embd": 32, "n_head": 2, "mlp_internal_dim_multiplier": 4}
@@ -22,13 +26,74 @@ def state_sizes(model):
     return {tensor["name"]: [axis["size"] for axis in tensor["axes"]] for tensor in layers[0]["tensors"]}
 
 
-def test_keys_come_in_order():
-    assert " ".join(build_manifest(config_of())) == (
-        "run_name backend_name arch_version shard_layout_version block_size seed training_batch_size "
-        "training_gradient_accumulation_steps training_effective_batch_size training_checkpoint_interval_iters "
-        "training_execution_form training_launch_mode_requested optimizer_spec overrides model_spec parallel_spec "
-        "kernel_spec state_layout metrics_sink precision versions data_fingerprint operator_backends"
+def parallel_spec(mesh, model=(), **sections):
+    config = config_of(model, use_parallel=True, parallel_config={"micro_batch_num": 2} | mesh, **sections)
+    return build_manifest(config)["parallel_spec"]
+
+
+@pytest.mark.parametrize(
+    ("mesh", "mode", "sizes"),
+    [
+        ({}, "single", (1, 1, 1, 1)),
+        ({"data_parallel": 2}, "ddp", (2, 1, 1, 1)),
+        ({"pipeline_stage": 2}, "pipeline", (1, 1, 1, 2)),
+        ({"context_parallel": 2}, "context_parallel", (1, 1, 2, 1)),
+        ({"model_parallel": 2, "model_parallel_axis": "heads"}, "tensor_parallel_head", (1, 2, 1, 1)),
+        ({"data_parallel": 3, "model_parallel": 2}, "hybrid_2d", (3, 2, 1, 1)),
+        ({"data_parallel": 3, "model_parallel": 4, "pipeline_stage": 2}, "hybrid_3d", (3, 4, 1, 2)),
+    ],
+)
+def test_the_mode_names_the_mesh(mesh, mode, sizes):
+    spec = parallel_spec(mesh)
+    keys = ("data_parallel_size", "tensor_parallel_size", "context_parallel_size", "pipeline_stage_count")
+    assert (spec["mode"], tuple(spec[key] for key in keys), spec["world_size"]) == (mode, sizes, math.prod(sizes))
+
+
+@pytest.mark.parametrize(
+    ("stages", "keys", "schedule", "chunks"),
+    [
+        (1, {}, None, 1),
+        (2, {}, "1f1b", 1),
+        (2, {"pipeline_interleave": True}, "interleaved_1f1b", 3),
+        (2, {"pipeline_interleave": True, "pipeline_scheduler": "seqpipe"}, "seqpipe", 3),
+    ],
+)
+def test_the_pipelines_schedule_is_the_one_that_runs(stages, keys, schedule, chunks):
+    nothing = {"recompute": [0] * stages}
+    spec = parallel_spec(
+        {"pipeline_stage": stages},
+        {"pp_interleave_num": 3},
+        parallel={"pipeline_config": keys},
+        recompute_config=nothing,
     )
+    assert (spec["pipeline_schedule"], spec["pipeline_virtual_stages_per_rank"]) == (schedule, chunks)
+    assert not spec["pipeline_activation_checkpointing"]
+
+
+def test_a_transformer_has_neither_neurons_nor_shared_weights():
+    spec = parallel_spec({"model_parallel": 2, "pipeline_stage": 2}, {"model_type": "telechat3"})
+    assert (spec["tensor_parallel_axis"], spec["pipeline_shared_weight_sync"]) == ("head", None)
+
+
+def test_the_optimizer_is_the_one_that_runs():
+    cosine = {"type": "cosine", "learning_rate": 0.5}
+    config = config_of(optimizer={"type": "BitNetAdamW", "weight_decay": 0.1}, lr_schedule=cosine)
+    spec = build_manifest(config)["optimizer_spec"]
+    assert (spec["weight_decay_final"], spec["schedule_mode"], spec["lr_schedule"]["type"]) == (0, None, "cosine")
+
+
+def test_the_metrics_are_those_that_a_run_logs(train, job):
+    train("run", "--max_steps", 8, "--callbacks.MFLossMonitor.per_print_times", 5)
+    entries = json.loads((job / "run/config.json").read_text())["metrics_sink"]["entries"]
+    assert len(entries) == 3
+    for entry in entries:
+        logged = [
+            it["step"] for it in read_metrics(job / "run") if it["split"] == entry["split"] and entry["key"] in it
+        ]
+        assert logged == list(range(entry["every_steps"], 9, entry["every_steps"]))
+    assert {entry["split"] for entry in build_manifest(config_of(do_eval=False))["metrics_sink"]["entries"]} == {
+        "train"
+    }
 
 
 def test_tbptt_sets_the_kernel_block_size():
@@ -52,9 +117,10 @@ def test_a_neuron_parallel_run():
         config_of(model, seed=4242, runner_config=runner, use_parallel=True, parallel_config={"model_parallel": 2})
     )
 
-    assert list(manifest.values())[:12] == [
-        *("test-run", "cpu", "dragon_bdh_v1", 1, 64, 4242, 4, 2, 8, 2000, "default_stateful", "fresh")
-    ]
+    run = {"run_name": "test-run", "backend_name": "cpu", "block_size": 64, "seed": 4242, "training_batch_size": 4}
+    assert (
+        manifest.items() >= (run | {"training_gradient_accumulation_steps": 2, "training_global_batch_size": 8}).items()
+    )
     assert manifest["model_spec"]["latent_total"] == 32768
     assert list(manifest["model_spec"].values())[-5:] == ["headwise_semi_orthogonal", *kinds.values()]
     assert (manifest["overrides"]["n_layer"], manifest["overrides"]["latent_total"]) == (8, None)
@@ -63,7 +129,6 @@ def test_a_neuron_parallel_run():
     assert manifest["kernel_spec"]["sequence_kernel"] == "linear_attention"
     assert manifest["optimizer_spec"].items() >= {"name": "adamw", "schedule_mode": "bdh_reference"}.items()
     assert manifest["state_layout"]["state_family"] == "bdh_model_state"
-    assert manifest["metrics_sink"]["entries"][2]["name"] == "Learning Rate"
 
 
 def test_the_collective_values_come_from_msrun(monkeypatch):

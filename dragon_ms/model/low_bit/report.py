@@ -1,4 +1,4 @@
-"""The low-bit parts of a run's manifest. Sizes follow burn_dragon's formulas: they are estimates, not measurements."""
+"""The low-bit parts of a run's manifest."""
 
 import math
 from collections.abc import Mapping
@@ -6,19 +6,17 @@ from typing import Any
 
 from dragon_ms.config import Architecture, Config, ModelSettings
 from dragon_ms.config.low_bit import Rho, kernels_allowed
-from dragon_ms.model.low_bit.formats import runtime_of
+from dragon_ms.model.low_bit.formats import product_formats, quantised_weights, runtime_of
+from dragon_ms.model.state import block_state_specs
 from dragon_ms.native import instruction_sets
+from dragon_ms.ops.low_bit import words_for
+from dragon_ms.ops.sparse import BLOCK, PACKED_WIDTH, block_count
 
 Json = dict[str, Any]
 
 KERNEL_ABI_VERSION = 1
-_SCALE_BYTES = 4
-_ELEMENT_BYTES = {
-    **{"fp32": 4, "fp16": 2, "bf16": 2, "int8": 1, "uint8_pos_exp": 1, "int4_exp": 1 / 2},
-    **{"ternary158": 1 / 4, "packed2": 1 / 4, "sign1": 1 / 8},
-    **{"int8_block_exp": 9 / 8, "ternary_block_exp": 3 / 8, "binary_block_exp": 1 / 4},
-}
-_SAVED_NAMES = {"decoder_x": "x_projection_input", "decoder_y": "y_projection_input", "encoder": "residual_tail_input"}
+_WORD_BYTES = 4
+_STATE_BYTES = {"float32": 4, "bfloat16": 2, "uint8": 1}
 
 
 def model_entries(settings: Architecture) -> Json:
@@ -54,57 +52,57 @@ def kernel_entries(config: Config, operators: Mapping[str, str] | None) -> Json:
     supported = config.context.device_target == "CPU" and bool(instruction_sets())
     native = operators.get("low_bit_encode") == "native" if operators else supported and kernels_allowed(config)
     saved = quant.saved_activations
-    kept = {"low_bit_saved_activation_inventory": inventory(settings, rows, tokens)} if saved.enabled and native else {}
+    keeps = saved.enabled and native
     return {
         "low_bit_kernel_abi_version": KERNEL_ABI_VERSION,
         "low_bit_runtime": runtime_of(quant, native),
-        "low_bit_saved_activation_mode": saved.mode if native else "disabled",
-        "low_bit_saved_activation_format": saved.format,
-        **kept,
+        "low_bit_saved_activation_mode": saved.mode if keeps else "disabled",
+        "low_bit_saved_activation_format": saved.format if keeps else None,
+        **({"low_bit_saved_activation_inventory": inventory(settings, rows, tokens)} if keeps else {}),
         "low_bit_native_supported": supported,
-        "low_bit_memory": memory_estimate(settings, rows, tokens),
+        "low_bit_memory": memory(settings, rows, tokens, keeps),
     }
 
 
 def inventory(settings: ModelSettings, rows: int, tokens: int) -> Json:
-    """What one layer keeps in few bits for the backward pass."""
-    saved = settings.quant.saved_activations
-    tensors = []
-    for target in settings.quant.weight_formats:
-        shape = [rows, settings.n_head, tokens, settings.latent_per_head if target == "encoder" else settings.n_embd]
-        tensors.append(
-            {
-                "name": _SAVED_NAMES[target],
-                "shape": shape,
-                "element_count": math.prod(shape),
-                "estimated_bytes": _packed_bytes(math.prod(shape), saved.format),
-                "recompute_policy": "recompute_safe_within_window" if saved.recomputes else "quantized_cache_only",
-            }
-        )
+    """The products' inputs as the last layer keeps them for the backward pass, in a call of so many rows and tokens."""
+    saved, tensors = settings.quant.saved_activations, _saved_inputs(settings, settings.n_layer - 1, rows, tokens)
+    return {"mode": saved.mode, "format": saved.format, "recomputes_x": saved.recomputes, "tensors": tensors}
+
+
+def _saved_inputs(settings: ModelSettings, layer: int, rows: int, tokens: int) -> list[Json]:
+    """The shapes are those that the C++ operators allocate, in 32-bit words."""
+    own, formats = (
+        settings.model_copy(update={"seq_length": tokens}).of_layer(layer),
+        product_formats(settings.quant, False),
+    )
+    rows, tokens, heads = rows * settings.views(layer), own.seq_length, settings.n_head
+    readers = 1 if settings.sequence_kernel.memory_system.startswith("mamba") else heads  # a mixer's heads share a read
+    u, read, y = (formats[weight].saved_bits for weight in ("encoder", "encoder_v", "decoder"))
+    tile = PACKED_WIDTH - BLOCK + words_for(BLOCK, y)  # a neuron's mask and values over a block of tokens
+    shapes = {
+        "x_projection_input": (u, [1, rows, tokens, words_for(own.n_embd, u)]),
+        "y_projection_input": (read, [readers, rows, tokens, words_for(own.n_embd, read)]),
+        "residual_tail_input": (y, [heads, rows, block_count(tokens), own.latent_per_head, tile]),
+    }
+    return [
+        {"name": name, "bits": bits, "shape_in_words": shape, "bytes": _WORD_BYTES * math.prod(shape)}
+        for name, (bits, shape) in shapes.items()
+    ]
+
+
+def memory(settings: ModelSettings, rows: int, tokens: int, keeps_inputs: bool) -> dict[str, int | None]:
+    """The bytes that quantisation decides, for the whole model and one call. None: they are not in few bits."""
+    layers, codes = range(settings.n_layer), quantised_weights(settings.quant)
+    matrix = settings.n_embd * settings.latent_total
+    inputs = (tensor["bytes"] for layer in layers for tensor in _saved_inputs(settings, layer, rows, tokens))
+    state = (spec for layer in layers for spec in block_state_specs(settings, layer))
     return {
-        "mode": saved.mode,
-        "format": saved.format,
-        "requires_rho_window_anchor": saved.recomputes,
-        "tensors": tensors,
+        "master_weight_bytes": _WORD_BYTES * matrix * len(codes),
+        "execution_weight_bytes": sum(math.ceil(matrix * bits / 8) + _WORD_BYTES for bits in codes.values()),
+        "saved_activation_bytes": sum(inputs) if keeps_inputs else None,
+        "rho_state_bytes": sum(math.prod(spec.shape(rows)) * _STATE_BYTES[spec.dtype] for spec in state),
     }
-
-
-def memory_estimate(settings: ModelSettings, rows: int, tokens: int) -> dict[str, int]:
-    quant, width, neurons = settings.quant, settings.n_embd, settings.latent_total
-    saved, formats, count = quant.saved_activations, quant.weight_formats, rows * tokens
-    inputs = {"decoder_x": width, "decoder_y": settings.n_head * width, "encoder": neurons}
-    shell = sum(_packed_bytes(count * inputs[target], quant.act_format) for target in formats)
-    kept = _packed_bytes(3 * count * settings.n_layer * width, saved.format) if saved.enabled else 0
-    buckets = {
-        "master_weight_bytes": 4 * neurons * width * len(formats),
-        "execution_weight_bytes": sum(_packed_bytes(neurons * width, name) for name in formats.values()),
-        "activation_shell_bytes": shell,
-        "saved_activation_bytes": kept // 2 if saved.recomputes else kept,
-        "rho_state_bytes": _packed_bytes(rows * settings.n_layer * neurons * width, _rho_format(settings.rho)),
-        "workspace_bytes": shell // 2 + (shell // 4 if saved.recomputes else 0),
-    }
-    buckets["estimated_total_bytes"] = sum(buckets.values())
-    return buckets if quant.enable else dict.fromkeys(buckets, 0)
 
 
 def state_precision(settings: Architecture) -> str:
@@ -116,7 +114,3 @@ def state_precision(settings: Architecture) -> str:
 
 def _rho_format(rho: Rho) -> str:
     return rho.precision if rho.compression == "none" else rho.compression
-
-
-def _packed_bytes(count: int, element_format: str) -> int:
-    return math.ceil(count * _ELEMENT_BYTES[element_format]) + _SCALE_BYTES

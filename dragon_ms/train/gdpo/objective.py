@@ -9,9 +9,9 @@ _LEAST_EPSILON = 1e-12
 _LARGEST_LOG_RATIO = 20
 
 
-def finite(rewards: np.ndarray) -> np.ndarray:
-    """NaN counts as 0, and nothing is larger than a float32, so that squares stay finite."""
-    return np.asarray(np.nan_to_num(np.asarray(rewards, np.float64)).clip(-_LARGEST, _LARGEST))
+def bounded(rewards: np.ndarray) -> np.ndarray:
+    """Nothing is larger than a float32, so that squares stay finite."""
+    return np.asarray(np.asarray(rewards, np.float64).clip(-_LARGEST, _LARGEST))
 
 
 def gated(gate: HardGate, hard: np.ndarray, easy: np.ndarray) -> np.ndarray:
@@ -26,8 +26,8 @@ def advantages(settings: GdpoSettings, hard: np.ndarray, easy: np.ndarray) -> np
         variance = values.var(axis, keepdims=True) + max(settings.norm_epsilon, _LEAST_EPSILON)
         return np.asarray((values - values.mean(axis, keepdims=True)) / np.sqrt(variance))
 
-    hard = finite(hard)
-    easy = gated(settings.hard_gate, hard, finite(easy))
+    hard = bounded(hard)
+    easy = gated(settings.hard_gate, hard, bounded(easy))
     both = settings.hard_weight * standardised(hard, 1) + settings.easy_weight * standardised(easy, 1)
     limit = settings.advantage_clip or np.inf
     return standardised(both, None).clip(-limit, limit)

@@ -19,7 +19,7 @@ from dragon_ms.inference.scoring import Scorer, spans
 from dragon_ms.parallel import World
 from dragon_ms.train.extension import Extension
 from dragon_ms.train.folder import together
-from dragon_ms.train.gdpo.objective import advantages, clipped_loss, finite
+from dragon_ms.train.gdpo.objective import advantages, bounded, clipped_loss
 from dragon_ms.train.gdpo.prompts import Prompt, PromptSamples
 from dragon_ms.train.gdpo.rewards import Reward
 from dragon_ms.train.rates import Rates
@@ -85,7 +85,7 @@ class Gdpo(Extension):
         for row, (tokens, *_) in zip(continuations, episodes, strict=True):
             row[: len(tokens)] = tokens
         self.state["continuations"] = continuations
-        self.state["rewards"] = finite(np.array([rewards for _, *rewards in episodes]).T)
+        self.state["rewards"] = bounded(np.array([rewards for _, *rewards in episodes]).T)
 
     def _episodes(self, prompts: list[Prompt], numbers: np.ndarray) -> Iterator[Episode]:
         """A row's draws depend on its number alone, so every layout samples alike."""

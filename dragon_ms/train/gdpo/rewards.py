@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import math
 import os
 import sys
 import traceback
@@ -32,7 +33,7 @@ class Reward:
             reward = self._function(prompt.text, continuation, **fields)
         except Exception as error:
             raise DataError(f"{self._label} failed on {case}: {_explain(error)}") from error
-        if not isinstance(reward, Real | np.bool_):
+        if not isinstance(reward, Real | np.bool_) or not math.isfinite(reward):
             raise DataError(f"{self._label} must return a number, but gave {reward!r} for {case}.")
         return float(reward)
 

@@ -1,57 +1,67 @@
-"""The rules that tie the `training` section to the rest of a file."""
+"""The rules that span the sections of a file."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from itertools import chain
+from typing import TYPE_CHECKING
 
+from pydantic import ValidationError
+
+from dragon_ms.config import combinations
 from dragon_ms.config.section import BadKey
 
 if TYPE_CHECKING:
     from dragon_ms.config.root import Config
 
-_PATH_KEYS = {
-    "resume_run_dir": ("output_dir", ("resume_exact_run",)),
-    "init_checkpoint_path": ("load_checkpoint", ("init_from_checkpoint", "resume_latest_checkpoint_if_present")),
-}
-"""burn_dragon's keys under `training`: the top-level key that each stands for, and the launch modes that take it."""
+Problems = Iterator[tuple[str, str]]
+"""Dotted keys, each with what is wrong."""
 
 
-def lift_paths(given: Any) -> Any:
-    """Moves burn_dragon's two paths to the top level, so that each has one owner."""
-    if not (isinstance(given, dict) and isinstance(given.get("training"), dict)):
-        return given
-    training, lifted = dict(given["training"]), {}
-    for key, (owner, modes) in _PATH_KEYS.items():
-        if (path := training.pop(key, None)) is None:
-            continue
-        if not training.get("launch_mode") and (key == "resume_run_dir" or given.get("resume_training") is True):
-            training["launch_mode"] = modes[-1]
-        if key == "init_checkpoint_path" and given.get(owner) not in (None, "", path):
-            raise BadKey(f"training.{key}", f"is {path}, but {owner} is {given[owner]}; keep one of them")
-        if (training.get("launch_mode") or modes[0]) not in modes:
-            raise BadKey(f"training.{key}", f"needs launch_mode {' or '.join(modes)}, not {training['launch_mode']}")
-        lifted[owner] = path
-    return {**given, **lifted, "training": training}
-
-
-def unused_training_keys(config: "Config") -> Iterator[str]:
-    if "lr_schedule" in config.model_fields_set:
-        yield "optimizer.schedule_mode"
-    if config.training.target_effective_batch_size:
-        yield "runner_config.gradient_accumulation_steps"
-
-
-def check_training(config: "Config") -> None:
-    for key, problem in _problems(config):
+def check_job(config: "Config") -> None:
+    for key, problem in chain(_start_problems(config), _run_problems(config)):
         raise BadKey(key, problem)
+    config.model_settings.check_job(config)
+    for key, problem in _training_problems(config):
+        raise BadKey(key, problem)
+    combinations.check_job(config)
 
 
-def _problems(config: "Config") -> Iterator[tuple[str, str]]:
+def _start_problems(config: "Config") -> Problems:
+    mode = config.launch_mode
+    if config.run_mode == "finetune" and mode == "fresh" and not config.load_checkpoint:
+        yield "run_mode", "is finetune, which needs the weights to start from; set load_checkpoint"
+    if mode == "init_from_checkpoint" and not config.load_checkpoint:
+        yield "training.launch_mode", f"is {mode}, which needs load_checkpoint"
+    if mode == "fresh" and config.load_checkpoint:
+        yield "training.launch_mode", "is fresh, but load_checkpoint is set; remove one of them"
+    if config.resume_training and not mode.startswith("resume"):
+        yield "training.launch_mode", f"is {mode}, but resume_training is set; remove one of them"
+
+
+def _run_problems(config: "Config") -> Problems:
+    types = [callback.type for callback in config.callbacks]
+    for index, name in enumerate(types):
+        if name in types[:index]:
+            yield f"callbacks.{index}", f"is a second {name}; merge the two"
+    chunk, length = config.training.tbptt_chunk_size, config.model_settings.seq_length
+    may_inherit = config.load_checkpoint and "seq_length" not in config.model_settings.model_fields_set
+    if chunk and chunk > length and not may_inherit:
+        yield "training.tbptt_chunk_size", f"is {chunk}, longer than a sample (seq_length is {length})"
+    if config.profile and config.profile_start_step > config.profile_stop_step:
+        yield "profile_stop_step", f"is before profile_start_step ({config.profile_start_step})"
+
+
+def _training_problems(config: "Config") -> Problems:
+    try:
+        _ = config.training_model_settings
+    except ValidationError as error:
+        cause = error.errors()[0]["ctx"]["error"]
+        yield "training.sequence_kernel_override", f"does not fit the model: {cause.key} {cause}"
     training, mesh = config.training, config.parallel_config
     sliced = config.use_parallel and mesh.model_parallel * mesh.context_parallel * mesh.pipeline_stage > 1
     if config.optimizer.grad_clip_value and config.runner_wrapper.use_clip_grad:
         yield "optimizer.grad_clip_value", "is set, and so is runner_wrapper.use_clip_grad; clip in one way only"
     if training.target_effective_batch_size and mesh.pipeline_stage > 1:
-        yield "training.target_effective_batch_size", "sets accumulation, which a pipeline lacks; set micro_batch_num"
+        yield "training.target_effective_batch_size", "sets accumulation, which a pipeline lacks; use micro_batch_num"
     if training.init_transfer.enabled:
         if config.launch_mode == "resume_exact_run":
             yield "training.init_transfer", "is set, but resume_exact_run takes it from the checkpoint; remove it"
@@ -79,7 +89,7 @@ def _replacement_problems(config: "Config", sliced: bool) -> Iterator[str]:
         yield "works in one process only; pass --use_parallel False"
 
 
-def _gdpo_problems(config: "Config", sliced: bool) -> Iterator[tuple[str, str]]:
+def _gdpo_problems(config: "Config", sliced: bool) -> Problems:
     gdpo, rows, length = config.training.gdpo, config.global_batch_size, config.model_settings.seq_length
     replicated = config.use_parallel and config.parallel_config.data_parallel > 1
     if sliced or (replicated and config.parallel.parallel_mode != "data_parallel"):

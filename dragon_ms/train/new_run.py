@@ -1,0 +1,35 @@
+"""Refuses settings that ask for something which the run would not do.
+
+These hold for a run's first step only. A run that has begun goes on as it was, and its folder can always be read.
+"""
+
+from dragon_ms.config import Config, ModelSettings
+from dragon_ms.errors import ConfigError
+from dragon_ms.model.weights import weight_specs
+from dragon_ms.parallel.layout import check_optimizer_split
+
+
+def check_new_run(config: Config) -> None:
+    """`config` has its `vocab_size`."""
+    settings = config.training_model_settings
+    if isinstance(settings, ModelSettings) and settings.quant.enable and settings.quant.quantises_nothing:
+        raise ConfigError(
+            "quant.enable is true, but nothing is quantised: target_modules is empty, or every format is fp16. "
+            "Remove those keys to get the protocol's."
+        )
+    if config.optimizer.type == "Muon":
+        _check_muon_targets(config)
+    check_optimizer_split(config)
+
+
+def _check_muon_targets(config: Config) -> None:
+    specs, wanted = weight_specs(config.training_model_settings), config.optimizer.muon.target_modules or ()
+    matrices = [name.rpartition(".")[2] for name, spec in specs.items() if spec.trainable and len(spec.shape) > 1]
+    absent = [name for name in wanted if name not in matrices]
+    if {"encoder", "encoder_v"} <= set(wanted):  # burn_dragon's lists name these two again, by the paper's names
+        absent = [name for name in absent if name not in ("decoder_x", "decoder_y")]
+    if absent:
+        raise ConfigError(
+            f"optimizer.muon.target_modules names {', '.join(absent)}, but this model's matrices are "
+            f"{', '.join(dict.fromkeys(matrices))}."
+        )
