@@ -101,7 +101,7 @@ class Loop:
         while self.done < self.job.total_steps:
             self._advance(batches, stop)
             is_last = self.done == self.job.total_steps
-            if is_last or self.done % self.config.eval_step_interval == 0:
+            if is_last or self.config.validates_after(self.done):
                 self._validate()
             if is_last and self._watch.sound_step == self.done:
                 self.store.vouch_for(self.done + 1)  # no step is left to do that
