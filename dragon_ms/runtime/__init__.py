@@ -97,8 +97,12 @@ def _set_device(ms: Any, context: ContextSettings) -> None:
         # msrun's workers agree on their devices as they join.
         ms.set_device(target, None if Launch.from_environment().rendezvous else _device_number(context.device_id))
     except (RuntimeError, ValueError) as error:
+        # MindSpore lists why each of its plugins did not load, of which one matters.
+        summary, _, failures = str(error).partition("- Device load error message:")
+        own = [line for line in failures.splitlines() if target.lower() in line]
+        cause = " ".join([summary.strip().partition(" Please")[0], *own]) if failures else cause_of(error)
         raise ConfigError(
-            f"device_target is {target}, but MindSpore cannot use it: {cause_of(error)}\n{NEEDS[target]}\n{INSTEAD}"
+            f"device_target is {target}, but MindSpore cannot use it: {cause}\n{NEEDS[target]}\n{INSTEAD}"
         ) from error
     size = context.max_device_memory if device.is_limited_by(context) else ALL_FREE_MEMORY
     ms.runtime.set_memory(max_size=size, optimize_level=context.memory_optimize_level)

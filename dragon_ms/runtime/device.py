@@ -20,8 +20,8 @@ INSTEAD = (
 NEEDS = {
     "Ascend": "It needs the NPU's driver, and CANN with its set_env.sh sourced in this shell.",
     "GPU": (
-        "MindSpore's GPU plugin needs NVIDIA's driver, and CUDA 11.6 or 11.1 with cuDNN 8: `nvcc` on PATH or under "
-        "CUDA_HOME, and the libraries on LD_LIBRARY_PATH. It does not load with CUDA 12."
+        "MindSpore's GPU plugin needs NVIDIA's driver, and CUDA 11.6 or 11.1 with cuDNN 8: CUDA_HOME must name the "
+        "toolkit, with its bin/nvcc, and the libraries must be on LD_LIBRARY_PATH. It does not load with CUDA 12."
     ),
 }
 _TIME_LIMIT = 300

@@ -1,0 +1,33 @@
+// The few CUDA calls whose answers matter before a first launch: eight devices of 16 GiB, whose memory is the host's.
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+
+enum { kDevices = 8, kPropertyBytes = 700 };
+enum { kMaxThreadsPerBlock = 320, kMajor = 360, kMultiProcessorCount = 388 };  // offsets in CUDA 11's cudaDeviceProp
+
+int cudaGetDeviceCount(int *count) { return *count = kDevices, 0; }
+int cuDeviceGetCount(int *count) { return cudaGetDeviceCount(count); }
+int cuDriverGetVersion(int *version) { return *version = 11060, 0; }
+int cuDeviceGetName(char *name) { return strcpy(name, "Stand-in GPU"), 0; }
+const char *cudaGetErrorString(void) { return "the stand-in has no errors"; }
+
+int cudaMemGetInfo(size_t *free, size_t *total) { return *free = *total = (size_t)16 << 30, 0; }
+int cuMemGetInfo_v2(size_t *free, size_t *total) { return cudaMemGetInfo(free, total); }
+
+int cudaMalloc(void **memory, size_t bytes) {
+  *memory = mmap(NULL, bytes + 1, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  return *memory == MAP_FAILED;
+}
+int cudaHostAlloc(void **memory, size_t bytes) { return cudaMalloc(memory, bytes); }
+
+int cudaMemcpy(void *to, const void *from, size_t bytes) { return memmove(to, from, bytes), 0; }
+int cudaMemcpyAsync(void *to, const void *from, size_t bytes) { return cudaMemcpy(to, from, bytes); }
+
+int cudaGetDeviceProperties(char *properties) {
+  memset(properties, 0, kPropertyBytes);
+  *(int *)(properties + kMaxThreadsPerBlock) = 1024;
+  *(int *)(properties + kMajor) = 8;
+  *(int *)(properties + kMultiProcessorCount) = 108;
+  return 0;
+}

@@ -1,0 +1,74 @@
+"""The shipped GPU jobs, through MindSpore's GPU plugin as far as the choice of kernels."""
+
+import re
+from functools import partial
+
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+
+from dragon_ms import parallel, runtime
+from dragon_ms.config import load_config
+from dragon_ms.errors import ConfigError
+from dragon_ms.parallel.layout import Layout
+from dragon_ms.runtime.child import Task, run_child
+from tests.gpu import cuda
+from tests.parallel.jobs import MODEL, ROOT
+
+pytestmark = pytest.mark.skipif(not cuda.PLUGIN.exists(), reason="this MindSpore has no GPU plugin")
+
+SMALL = {MODEL + "n_layer": 1, MODEL + "n_embd": 16, MODEL + "latent_total": 128, MODEL + "seq_length": 16}
+SMALL |= {MODEL + "vocab_size": 259, "parallel.parallel_optimizer_config.parallel_optimizer_threshold": 0}
+
+
+@pytest.fixture(scope="module")
+def with_cuda(tmp_path_factory):
+    return cuda.build(tmp_path_factory.mktemp("cuda"))
+
+
+def compile_step(config):
+    parallel.prepare(config)
+    runtime.configure(config.context)
+    import mindspore as ms
+
+    from dragon_ms.train.step import step_class
+
+    def on_host(fill, shape, dtype):
+        return ms.Tensor(np.full(shape, fill), dtype)
+
+    with parallel.join(config) as world:
+        with patch.multiple(ms.ops, ones=partial(on_host, 1), zeros=partial(on_host, 0)):  # these would launch at once
+            step = step_class(world)(config, config.training_model_settings, world)
+        step.sink()
+        with patch.object(ms.nn.Cell, "init_parameters_data", return_value={}):  # no weights are loaded
+            step.compile()
+    return str(runtime.device_of(config.context))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("file", sorted(path.name for path in (ROOT / "configs/gpu").glob("*.yaml")))
+def test_every_operator_of_a_shipped_job_has_a_gpu_kernel(file, with_cuda, tmp_path):
+    """The stand-in has less memory than the files' max_device_memory, which must not matter."""
+    config = load_config(ROOT / "configs/gpu" / file, SMALL | {"output_dir": str(tmp_path)})
+    dry_run = {"MS_SIMULATION_LEVEL": "1", "RANK_SIZE": str(Layout.from_config(config).size), "RANK_ID": "0"}
+    dry_run |= {"OMPI_COMMAND": "python", "PMIX_RANK": "0"}  # on a GPU, MindSpore asks even a dry run for a launcher
+    variables = with_cuda | dry_run | {"MS_DISABLE_KERNEL_BACKOFF": "1", "MS_DEV_SAVE_GRAPHS": "1"}
+    variables |= {"MS_DEV_SAVE_GRAPHS_PATH": str(tmp_path / "graphs"), "MS_DEV_DUMP_IR_PASSES": "kernel_select"}
+
+    device = run_child(Task(file, partial(compile_step, config), tmp_path / "log", variables))
+
+    assert device == "Stand-in GPU, driver for CUDA 11.6"
+    selected = "".join(dump.read_text() for dump in tmp_path.rglob("*after_kernel_select*.ir"))
+    assert re.search(r"BatchMatMul\(.*\n.*Float16", selected)
+    assert ("GetNext" in selected, "ReduceScatter" in selected) == (True, config.use_parallel)
+
+
+@pytest.mark.slow
+def test_a_plugin_that_does_not_load_is_explained(with_cuda, tmp_path):
+    context = load_config(ROOT / "configs/gpu/single.yaml").context
+    variables = with_cuda | {"CUDA_HOME": ""}
+    with pytest.raises(
+        ConfigError, match=r"(?s)MindSpore cannot use it: Unsupported device target GPU.*CUDA 11\.6.*CUDA_HOME"
+    ):
+        run_child(Task("a job", partial(runtime.configure, context), tmp_path / "log", variables))
