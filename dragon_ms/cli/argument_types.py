@@ -9,6 +9,12 @@ def count(text: str) -> int:
     return int(text)
 
 
+def share(text: str) -> float:
+    if not 0 <= float(text) <= 1:
+        raise argparse.ArgumentTypeError(f"must be a share from 0 to 1, but is {text!r}")
+    return float(text)
+
+
 def encoding(name: str) -> str:
     from dragon_ms.config.data import known_encoding
 

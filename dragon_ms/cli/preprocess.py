@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from dragon_ms.cli.argument_types import count
+from dragon_ms.cli.megatron_flags import add_megatron_arguments, megatron_tokenizer
 from dragon_ms.cli.signals import sigterm_interrupts
 from dragon_ms.cli.text_input import add_input_arguments, noting_idle_flags, read_input_arguments
 from dragon_ms.errors import DataError, DragonError
@@ -28,20 +29,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--tokenizer",
         "--tokenizer-dir",
-        default="byte",
+        "--tokenizer-file",
+        "--tokenizer-model",
+        "--tokenizer-name-or-path",
         metavar="byte|pretokenized|PATH",
-        help="PATH is a vocabulary file, or a folder that holds one (default: byte)",
+        help="PATH is a vocabulary file, a folder that holds one, or a Hugging Face id (default: byte)",
     )
     add("--vocab-size", type=count, metavar="N", help="the number of ids, for --tokenizer pretokenized")
     add("--append-eod", action="store_true", help="end each document with the tokenizer's EOS")
     add("--eod-id", type=int, metavar="ID", help="end each document with this id instead")
     add("--workers", type=count, metavar="N", help="processes that tokenise (default: by cores and input size)")
     add_input_arguments(parser, required=True)
+    add_megatron_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> None:
     from dragon_ms.data.documents import read_chunks
-    from dragon_ms.data.indexed import tokenizer_folder
+    from dragon_ms.data.indexed import record_eod, tokenizer_folder
     from dragon_ms.data.indexed_writer import CorpusWriter, dtype_for
     from dragon_ms.data.preprocess import write_documents
     from dragon_ms.data.vocabulary import store_vocabulary
@@ -52,17 +56,19 @@ def run(args: argparse.Namespace) -> None:
     rules = replace(rules, eod=_eod(args, tokenizer))
     size = sum(file.stat().st_size for file in files)
     workers = args.workers or min(len(os.sched_getaffinity(0)), 1 + size // _BYTES_A_WORKER, _MOST_WORKERS)
-    dtype = dtype_for(tokenizer.vocab_size)
+    dtype, names = dtype_for(tokenizer.vocab_size), ", ".join(map(str, args.input))
     chunks = noting_idle_flags(read_chunks(files, options, rules), args)
     try:
         with sigterm_interrupts(), CorpusWriter(prefix, dtype) as writer, _progress_bar(size) as advance:
-            tally = write_documents(writer, chunks, rules, tokenizer, workers, advance)
+            tally = write_documents(writer, chunks, rules, tokenizer, workers, advance, args.max_text_loss)
+            tally.loss.check(names, args.max_text_loss)
             if writer.tokens == 0:
                 cause = f" Every record is bad, such as {tally.first_problems[0]}" if tally.bad else ""
-                raise DataError(f"{', '.join(map(str, args.input))} holds no text, so nothing was written.{cause}")
+                raise DataError(f"{names} holds no text, so nothing was written.{cause}")
     except OSError as error:
         raise DataError(f"Cannot write {prefix}.bin and .idx: {error.strerror}. Choose another place.") from error
     store_vocabulary(tokenizer, tokenizer_folder(prefix))
+    record_eod(prefix, rules.eod)
 
     print(f"Wrote {prefix}.bin and {prefix}.idx in {time.perf_counter() - started:.1f} s")
     print(f"  files      {len(files):,} ({size:,} bytes)")
@@ -73,6 +79,10 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _print_exceptions(tally: "Tally", has_markers: bool) -> None:
+    if tally.loss.unknown_tokens:
+        print(f"  unknown    {tally.loss.describe_unknown()}")
+    if tally.loss.lost_characters:
+        print(f"  changed    {tally.loss.describe_lost()}")
     if tally.empty:
         print(f"  empty      {tally.empty:,} ({'kept as an end marker alone' if has_markers else 'left out'})")
     if tally.bad:
@@ -97,11 +107,13 @@ def _output_prefix(given: str, inputs: list[Path]) -> Path:
 def _tokenizer(args: argparse.Namespace) -> "Tokenizer":
     from dragon_ms.data.tokenizers import ByteTokenizer, PretokenizedTokenizer, load_tokenizer
 
+    if tokenizer := megatron_tokenizer(args):
+        return tokenizer
     if (args.tokenizer == "pretokenized") != (args.vocab_size is not None):
         raise DragonError("--tokenizer pretokenized and --vocab-size go together; give both or neither")
     if args.vocab_size:
         return PretokenizedTokenizer(args.vocab_size)
-    return ByteTokenizer() if args.tokenizer == "byte" else load_tokenizer(args.tokenizer)
+    return ByteTokenizer() if args.tokenizer in (None, "byte") else load_tokenizer(args.tokenizer)
 
 
 def _eod(args: argparse.Namespace, tokenizer: "Tokenizer") -> int | None:
@@ -110,7 +122,7 @@ def _eod(args: argparse.Namespace, tokenizer: "Tokenizer") -> int | None:
             raise DragonError(f"--eod-id {args.eod_id} is outside the vocabulary of {tokenizer.vocab_size} ids")
         return int(args.eod_id)
     if args.append_eod and tokenizer.eos_id is None:
-        raise DragonError(f"--append-eod needs an end token, and {args.tokenizer} has none; name one with --eod-id")
+        raise DragonError("--append-eod needs an end token, and the tokenizer has none; name one with --eod-id")
     return tokenizer.eos_id if args.append_eod else None
 
 

@@ -28,7 +28,7 @@ class TokenizerSettings(Section):
     ] = "byte"
     """The kind of vocabulary. `auto`, the default beside `vocab_path`, takes what that holds."""
     vocab_path: OptionalPath = None
-    """The vocabulary's file or folder. It is loaded if it exists, and otherwise fitted and saved there."""
+    """The vocabulary's file, folder or Hugging Face id. One that can be fitted and is absent is saved there."""
     add_special_tokens: bool = True
     """`byte`: adds BOS, EOS and PAD after the 256 bytes."""
     include_unknown: bool = True

@@ -12,8 +12,9 @@ from typing import Any, Literal
 import numpy as np
 
 from dragon_ms.data.input_files import Format, open_input
-from dragon_ms.data.records import PIECE_CHARS, ReadOptions, Record, format_of, missing_field, read_records
-from dragon_ms.data.tokenizers import PretokenizedTokenizer, Tokenizer
+from dragon_ms.data.records import PIECE_CHARS, ReadOptions, Record, format_of, pieces, read_records
+from dragon_ms.data.tables import missing_field
+from dragon_ms.data.tokenizers import PretokenizedTokenizer, TextLoss, Tokenizer
 from dragon_ms.errors import DataError
 
 _SLOT = re.compile(r"\{([^{}]*)\}")
@@ -21,15 +22,20 @@ _RECORDS_A_CHUNK = 2048
 
 
 class _NotUnicode(DataError):
-    def __init__(self, text: str, place: int) -> None:
+    """A lone surrogate. It stands for a byte that `encoding` lacks, or, without one, it was written as an escape."""
+
+    def __init__(self, text: str, place: int, encoding: str | None) -> None:
         code, before = ord(text[place]), text[max(place - 20, 0) : place]
-        if 0xDC80 <= code <= 0xDCFF:
-            super().__init__(
-                f"the byte 0x{code & 0xFF:02X} after {before!r} is not UTF-8. "
-                "Save the file as UTF-8, or name its encoding (--encoding cp1252, or the key encoding)."
+        if encoding is None:
+            problem = (
+                f"\\u{code:04x} after {before!r} is half of a character. Remove it, or preprocess with --skip-bad."
             )
+        elif encoding == "utf-8":  # by default, and so open to another choice
+            problem = f"the byte 0x{code & 0xFF:02X} after {before!r} is not UTF-8. "
+            problem += "Save the file as UTF-8, or name its encoding (--encoding cp1252, or the key encoding)."
         else:
-            super().__init__(f"\\u{code:04x} after {before!r} is half of a character. Remove it.")
+            problem = f"the byte 0x{code & 0xFF:02X} after {before!r} is not {encoding}. Mend the file there."
+        super().__init__(problem)
         self.lines_before = text.count("\n", 0, place)
 
 
@@ -59,6 +65,7 @@ class Chunk:
 
     path: Path
     format: Format
+    encoding: str
     records: list[Record] = field(default_factory=list)
     stored_bytes: int = 0
     normalize_newlines: bool = False
@@ -78,6 +85,7 @@ class EncodedChunk:
     empty: int
     dropped: int
     problems: list[str]
+    loss: TextLoss
     stored_bytes: int
 
 
@@ -89,9 +97,10 @@ def read_chunks(
     for path in files:
         with open_input(path, options.encoding) as file:
             file_format = format_of(file, options)
-            new_chunk = partial(Chunk, path, file_format, normalize_newlines=options.normalizes_records(file_format))
+            normalizes = options.normalize_newlines and file_format in ("jsonl", "parquet")
+            new_chunk = partial(Chunk, path, file_format, file.encoding, normalize_newlines=normalizes)
             chunk, size, reported = new_chunk(), 0, 0
-            for record in read_records(file, options, rules.fields):
+            for record in _in_pieces(read_records(file, options, rules.fields), new_chunk(), rules):
                 count += not record.continues
                 if max_records and count > max_records:
                     break
@@ -108,6 +117,28 @@ def read_chunks(
             return
 
 
+def _in_pieces(records: Iterable[Record], chunk: Chunk, rules: DocumentRules) -> Iterator[Record]:
+    """Cuts each long record's text as a file's is cut: a tokenizer needs about 100 bytes for each that it is given."""
+    for record in records:
+        if not record.is_whole or _size(record.content) <= PIECE_CHARS:
+            yield record
+            continue
+        try:
+            text = record.content if chunk.format == "text" else _content(record, chunk, rules, accepts_raw_bytes=False)
+        except DataError as error:
+            yield Record(record.line, DataError(str(error)))
+            continue
+        if isinstance(text, list) or len(text) <= PIECE_CHARS:
+            yield record
+        else:
+            for piece in pieces(_blocks(text), record.line):
+                yield piece if chunk.format == "text" else piece._replace(line=record.line)
+
+
+def _blocks(text: str) -> Iterator[str]:
+    return (text[start : start + PIECE_CHARS] for start in range(0, len(text), PIECE_CHARS))
+
+
 def read_texts(chunks: Iterable[Chunk], rules: DocumentRules) -> Iterator[str]:
     """The text of each record, to fit a vocabulary to."""
     for chunk in chunks:
@@ -118,17 +149,18 @@ def read_texts(chunks: Iterable[Chunk], rules: DocumentRules) -> Iterator[str]:
                     raise DataError("the record holds token ids, but a vocabulary is fitted to text.")
                 yield content
             except DataError as error:
-                if not rules.skip_bad:
+                if not (rules.skip_bad and record.is_whole):
                     raise DataError(chunk.locate(record, error)) from None
 
 
 def encode_chunk(chunk: Chunk, rules: DocumentRules, tokenizer: Tokenizer) -> EncodedChunk:
     documents, problems = [], []
-    empty = dropped = 0
+    empty, dropped, loss = 0, 0, TextLoss()
     eod = None if rules.eod is None else np.array([rules.eod], np.int32)
     for record in chunk.records:
         try:
-            ids = _encode(record, chunk, rules, tokenizer)
+            ids, lost = _encode(record, chunk, rules, tokenizer)
+            loss += lost
             empty += len(ids) == 0 and record.is_whole
             if eod is not None and record.ends:
                 ids = np.concatenate((ids, eod))
@@ -145,30 +177,31 @@ def encode_chunk(chunk: Chunk, rules: DocumentRules, tokenizer: Tokenizer) -> En
     tokens = np.concatenate(documents) if documents else np.zeros(0, np.int32)
     lengths = np.fromiter(map(len, documents), np.int64, len(documents))
     continues = bool(chunk.records) and chunk.records[0].continues
-    return EncodedChunk(tokens, lengths, continues, empty, dropped, problems, chunk.stored_bytes)
+    return EncodedChunk(tokens, lengths, continues, empty, dropped, problems, loss, chunk.stored_bytes)
 
 
-def _encode(record: Record, chunk: Chunk, rules: DocumentRules, tokenizer: Tokenizer) -> np.ndarray:
+def _encode(record: Record, chunk: Chunk, rules: DocumentRules, tokenizer: Tokenizer) -> tuple[np.ndarray, TextLoss]:
     content = _content(record, chunk, rules, tokenizer.accepts_raw_bytes)
     if isinstance(content, str):
-        return tokenizer.encode_continuation(content) if record.continues else tokenizer.encode(content)
+        ids = tokenizer.encode_continuation(content) if record.continues else tokenizer.encode(content)
+        return ids, tokenizer.loss(content, ids, record.continues)
     if not isinstance(tokenizer, PretokenizedTokenizer):
         raise DataError(f"{rules.fields[0]!r} holds token ids, which need the tokenizer pretokenized.")
-    return tokenizer.checked(content)
+    return tokenizer.checked(content), TextLoss(tokens=len(content))
 
 
 def _content(record: Record, chunk: Chunk, rules: DocumentRules, accepts_raw_bytes: bool) -> str | list[int]:
     content = record.content
     if isinstance(content, DataError):
         raise content
-    if chunk.format != "text":
+    if chunk.format != "text" and record.is_whole:  # a piece is text already
         content = _fill(_parse_json(content) if isinstance(content, str) else content, rules)
         if isinstance(content, list):
             return content
     if chunk.normalize_newlines:
         content = content.replace("\r\n", "\n").replace("\r", "\n")
     if not (chunk.format == "text" and accepts_raw_bytes):
-        _check_unicode(content)
+        _check_unicode(content, record, chunk)
     needs_newline = rules.end_with_newline and record.ends and not content.endswith("\n")
     return content + "\n" if needs_newline else content
 
@@ -213,11 +246,13 @@ def _as_text(name: str, value: Any) -> str:
     return "" if value is None or value != value else str(value)  # tables spell a missing text as NaN
 
 
-def _check_unicode(text: str) -> None:
+def _check_unicode(text: str, record: Record, chunk: Chunk) -> None:
     try:
         text.encode()
     except UnicodeEncodeError as error:
-        raise _NotUnicode(text, error.start) from None
+        is_escape = chunk.format == "jsonl" and text[error.start] not in record.content
+        encoding = "UTF-8" if chunk.format == "parquet" or chunk.encoding == "utf-8-sig" else chunk.encoding
+        raise _NotUnicode(text, error.start, None if is_escape else encoding) from None
 
 
 def _size(content: Any) -> int:

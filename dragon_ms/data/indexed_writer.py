@@ -1,7 +1,6 @@
 """Writes an indexed corpus in constant memory."""
 
 import fcntl
-import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
@@ -12,6 +11,7 @@ from typing import IO
 import numpy as np
 
 from dragon_ms.data.indexed import CODE_OF_TYPE, HEADER, MAGIC, SEQUENCES_AT_ONCE, VERSION
+from dragon_ms.durable import publish, sync
 from dragon_ms.errors import DataError
 
 LONGEST_SEQUENCE = 2**31 - 1
@@ -136,13 +136,13 @@ class CorpusWriter:
     def _publish(self) -> None:
         with self._partial_idx.open("wb") as index:
             self._index.write(index)
-            for file in (self._bin, index):
-                file.flush()
-                os.fsync(file.fileno())
+        self._bin.flush()
+        sync(self._partial_bin)
+        sync(self._partial_idx)
         # The old index goes first, so that it never describes the new tokens.
         self._idx_path.unlink(missing_ok=True)
         self._partial_bin.replace(self._bin_path)
-        self._partial_idx.replace(self._idx_path)
+        publish(self._partial_idx, self._idx_path)
 
 
 def _blocks(spool: IO[bytes]) -> Iterator[bytes]:

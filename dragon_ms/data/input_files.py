@@ -1,19 +1,19 @@
 """Opens users' files as they come: compressed or not, with any byte-order mark."""
 
-import bz2
-import codecs
-import gzip
+import glob
 import io
+import json
 import logging
-import lzma
 import os
-import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, Any, Literal
 
+from xopen import xopen
+
 from dragon_ms.config.paths import expand_home
+from dragon_ms.data.file_kinds import COMPRESSED, HTML, JSON, kind_of_bytes
 from dragon_ms.errors import DataError
 
 logger = logging.getLogger(__name__)
@@ -28,39 +28,37 @@ _FORMAT_OF_SUFFIX: dict[str, Format] = {
     ".json": "jsonl",
     ".csv": "csv",
     ".tsv": "csv",
+    ".tab": "csv",
     ".parquet": "parquet",
     ".pq": "parquet",
 }
 _COMPRESSED_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
 _OUTPUT_SUFFIXES = (".bin", ".idx", ".partial", ".tokenizer")
-_ENCODING_OF_MARK = {
-    codecs.BOM_UTF8: "utf-8-sig",
-    codecs.BOM_UTF32_LE: "utf-32",  # before UTF-16's mark, which it starts with
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+_NOTES = ("readme", "license", "licence", "notice")
 _HEAD_BYTES = 1 << 16
-
-
-def _open_zstd(file: IO[bytes]) -> Any:
-    import pyarrow  # unlike the zstandard package, it reports a truncated stream
-
-    return pyarrow.CompressedInputStream(file, "zstd")
-
-
-_DECOMPRESSOR_OF_MAGIC: dict[bytes, Callable[[IO[bytes]], Any]] = {
-    b"\x1f\x8b": gzip.open,
-    b"\x28\xb5\x2f\xfd": _open_zstd,
-    b"\x50\x2a\x4d\x18": _open_zstd,  # the skippable frame that pzstd starts with
-    b"\xfd7zXZ\0": lzma.open,
-    **{b"BZh%d1AY&SY" % level: bz2.open for level in range(1, 10)},
-}
 
 
 def format_of_name(path: str | Path) -> Format | None:
     path = Path(str(path).lower())
     return _FORMAT_OF_SUFFIX.get((path.with_suffix("") if path.suffix in _COMPRESSED_SUFFIXES else path).suffix)
+
+
+class _Decompressed(io.RawIOBase):
+    """Gives the errors of every codec, which share no base class, one type."""
+
+    def __init__(self, path: Path, stream: Any) -> None:
+        self._path, self._stream = path, stream
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        try:
+            return int(self._stream.readinto(buffer))
+        except Exception as error:
+            if getattr(error, "strerror", None) or isinstance(error, MemoryError):
+                raise
+            raise DataError(f"{self._path} is truncated or damaged ({error}). Fetch it again.") from error
 
 
 class InputFile:
@@ -71,8 +69,17 @@ class InputFile:
         self.contents = contents
         self.is_compressed = contents is not stored
         self.head = contents.peek(_HEAD_BYTES)[:_HEAD_BYTES]
-        self.encoding = _detect_encoding(self.head) or encoding or "utf-8"
+        self.encoding = json.detect_encoding(self.head)
+        if self.encoding == "utf-8" or (self.encoding.endswith(("-be", "-le")) and not _is_rich_in_zeros(self.head)):
+            self.encoding = encoding or "utf-8"
         self._stored = stored
+
+    def other_kind(self) -> str | None:
+        """What the file is, if it is no text."""
+        if (kind := kind_of_bytes(self.head)) not in (None, JSON, HTML):
+            return kind
+        is_binary = _is_rich_in_zeros(self.text_head().encode())
+        return "binary, or UTF-16 without a byte-order mark, whose encoding must be named" if is_binary else None
 
     def text(self, newline: str | None) -> IO[str]:
         """The contents as text. A byte that the encoding lacks becomes a lone surrogate."""
@@ -92,36 +99,38 @@ def open_input(path: Path, encoding: str | None = None) -> Iterator[InputFile]:
     try:
         with ExitStack() as stack:
             stored = contents = stack.enter_context(_buffered(io.FileIO(path)))
-            magic = stored.peek(10)
-            if magic.startswith(b"PK\x03\x04"):
-                raise DataError(f"{path} is a zip archive or an Office file. Unpack it, or save it as text or CSV.")
-            for start, decompress in _DECOMPRESSOR_OF_MAGIC.items():
-                if magic.startswith(start):
-                    contents = stack.enter_context(_buffered(decompress(stored)))
+            if kind_of_bytes(stored.peek()) == COMPRESSED:  # browsers unpack a download, and leave it named .gz
+                contents = _buffered(_Decompressed(path, stack.enter_context(xopen(stored, "rb", threads=0))))
             yield InputFile(path, stored, contents, encoding)
     except FileNotFoundError:
         raise _missing(path) from None
     except UnicodeError as error:
         raise DataError(f"{path} is not in the encoding that it claims ({error}). Save it as UTF-8.") from error
-    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
-        if reason := getattr(error, "strerror", None):
-            raise DataError(f"Cannot read {path}: {reason}.") from error
-        raise DataError(f"{path} is truncated or damaged ({error}). Fetch it again.") from error
+    except OSError as error:
+        raise DataError(f"Cannot read {path}: {error.strerror or error}.") from error
+
+
+def check_is_text(file: InputFile) -> None:
+    if kind := file.other_kind():
+        raise DataError(f"{file.path} is {kind}. What can be read is text, JSON Lines, CSV and Parquet.")
 
 
 def read_text(path: str | Path) -> str:
     """A whole text file, line ends unchanged. Bytes that are not UTF-8 survive the byte tokenizer."""
     with open_input(expand_home(path)) as file:
+        check_is_text(file)
         return file.text(newline="").read()
 
 
 def list_files(paths: Iterable[str | Path], file_format: Format | None = None) -> list[Path]:
-    """The files that `paths` name. A folder stands for the data files under it, sorted by path."""
+    """The files that paths or patterns name. A folder stands for the data files under it, sorted by path."""
     files = []
     for path in (expand_home(path) for path in paths):
-        if not path.exists():
+        matches = [path] if path.exists() else sorted(map(Path, glob.glob(str(path))))
+        if not matches:
             raise _missing(path)
-        files += _data_files(path, file_format) if path.is_dir() else [path]
+        for match in matches:
+            files += _data_files(match, file_format) if match.is_dir() else [match]
     return files
 
 
@@ -132,6 +141,7 @@ def _data_files(folder: Path, file_format: Format | None) -> list[Path]:
         chosen = [file for file, named in zip(found, formats, strict=True) if named == file_format]
     elif file_format is None and set(formats) - {None, "text"}:
         chosen = [file for file, named in zip(found, formats, strict=True) if named]
+        _check_little_is_left(folder, chosen, [file for file in found if not format_of_name(file)])
     else:
         chosen = [file for file in found if not _is_binary(file)]
     if not chosen:
@@ -142,11 +152,21 @@ def _data_files(folder: Path, file_format: Format | None) -> list[Path]:
     return chosen
 
 
+def _check_little_is_left(folder: Path, chosen: list[Path], unnamed: list[Path]) -> None:
+    """A manifest among Markdown or source files must not pass for the corpus."""
+    texts = [file for file in unnamed if not file.name.lower().startswith(_NOTES) and not _is_binary(file)]
+    if sum(file.stat().st_size for file in texts) > sum(file.stat().st_size for file in chosen):
+        raise DataError(
+            f"Most of the text in {folder} is in files whose names give no format, such as {texts[0].name}, beside "
+            f"{chosen[0].name}. Pass --format text to read every file as it is, or name the files to read."
+        )
+
+
 def _walk(folder: Path) -> Iterator[Path]:
     """Every file under `folder`, but for hidden ones and our own outputs."""
 
     def wanted(name: str) -> bool:
-        return not name.startswith(".") and not name.endswith(_OUTPUT_SUFFIXES)
+        return not name.startswith(".") and not name.lower().endswith(_OUTPUT_SUFFIXES)
 
     def fail(error: OSError) -> None:
         raise DataError(f"Cannot read the folder {error.filename}: {error.strerror}.")
@@ -162,20 +182,13 @@ def _buffered(stream: Any) -> io.BufferedReader:
     return io.BufferedReader(stream, _HEAD_BYTES)
 
 
+def _is_rich_in_zeros(head: bytes) -> bool:
+    return head.count(0) > max(len(head) / 20, 1)
+
+
 def _is_binary(path: Path) -> bool:
     with open_input(path) as file:
-        return "\0" in file.text_head()
-
-
-def _detect_encoding(head: bytes) -> str | None:
-    for mark, encoding in _ENCODING_OF_MARK.items():
-        if head.startswith(mark):
-            return encoding
-    # Without its mark, UTF-16 shows in zero bytes that are all even or all odd.
-    even, odd = head[0::2].count(0), head[1::2].count(0)
-    if max(even, odd) > max(len(head) / 20, 10 * min(even, odd), 1):
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return None
+        return "\0" in file.text_head() or file.other_kind() is not None
 
 
 def _missing(path: Path) -> DataError:

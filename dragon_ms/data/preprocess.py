@@ -13,23 +13,25 @@ from dataclasses import dataclass, field
 
 from dragon_ms.data.documents import Chunk, DocumentRules, EncodedChunk, encode_chunk
 from dragon_ms.data.indexed_writer import CorpusWriter
-from dragon_ms.data.tokenizers import Tokenizer
+from dragon_ms.data.tokenizers import TextLoss, Tokenizer
 from dragon_ms.errors import DataError
 
 _PROBLEMS_KEPT = 5
 _CHUNKS_A_WORKER = 4
+_TOKENS_TO_JUDGE = 1 << 24
 
 _worker_job: tuple[DocumentRules, Tokenizer]
 
 
 @dataclass
 class Tally:
-    """The records that did not become ordinary documents."""
+    """The records that did not become ordinary documents, and the text that did not become tokens."""
 
     empty: int = 0
     dropped: int = 0
     bad: int = 0
     first_problems: list[str] = field(default_factory=list)
+    loss: TextLoss = field(default_factory=TextLoss)
 
 
 def write_documents(
@@ -39,8 +41,12 @@ def write_documents(
     tokenizer: Tokenizer,
     workers: int = 1,
     advance: Callable[[int], object] = lambda stored_bytes: None,
+    max_text_loss: float = 1.0,
 ) -> Tally:
-    """Appends the documents in their order, whatever the number of workers. `advance` is told the bytes read."""
+    """Appends the documents in their order, whatever the number of workers. `advance` is told the bytes read.
+
+    A large corpus is not read to its end once it has lost more than `max_text_loss`.
+    """
     tally = Tally()
     if workers == 1:
         results = (encode_chunk(chunk, rules, tokenizer) for chunk in chunks)
@@ -57,6 +63,9 @@ def write_documents(
             tally.dropped += encoded.dropped
             tally.bad += len(encoded.problems)
             tally.first_problems = (tally.first_problems + encoded.problems)[:_PROBLEMS_KEPT]
+            tally.loss += encoded.loss
+            if tally.loss.tokens > _TOKENS_TO_JUDGE:
+                tally.loss.check("the text so far", max_text_loss)
             advance(encoded.stored_bytes)
     return tally
 

@@ -1,9 +1,9 @@
 """From `tokenizer` settings to a tokenizer: loaded where its file exists, and fitted otherwise."""
 
 import itertools
+import json
 import logging
-import shutil
-import uuid
+import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
@@ -22,7 +22,10 @@ from dragon_ms.data.tokenizers import (
     Tokenizer,
     load_tokenizer,
 )
-from dragon_ms.data.tokenizers.loading import find_vocabulary
+from dragon_ms.data.tokenizers.base import DESCRIPTOR_FILE
+from dragon_ms.data.tokenizers.loading import find_vocabulary, reading
+from dragon_ms.data.tokenizers.pretrained import SENTENCEPIECE_FILES, is_hub_id
+from dragon_ms.durable import publish, sync_tree
 from dragon_ms.errors import ConfigError, DataError
 
 logger = logging.getLogger(__name__)
@@ -95,20 +98,33 @@ def fit_tokenizer(settings: TokenizerSettings, texts: Iterable[str]) -> Tokenize
 
 def store_vocabulary(tokenizer: Tokenizer, path: Path) -> None:
     """Writes the vocabulary file if `path` is named like one, and otherwise a tokenizer folder. Neither is left cut."""
-    path = path.absolute()
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
     try:
-        tokenizer.save(partial)
-        if path.suffix in (".json", ".model") and tokenizer.vocabulary_file:
-            (partial / tokenizer.vocabulary_file).replace(path)
-        else:
-            path.mkdir(exist_ok=True)
-            for file in sorted(partial.iterdir(), key=lambda file: file.name != tokenizer.vocabulary_file):
-                file.replace(path / file.name)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(".partial", ".", path.parent) as name:
+            tokenizer.save(draft := Path(name))
+            sync_tree(draft)
+            if path.suffix.lower() in (".json", ".model") and tokenizer.vocabulary_file:
+                publish(draft / tokenizer.vocabulary_file, path)
+            else:
+                path.mkdir(exist_ok=True)
+                for file in sorted(draft.iterdir(), key=lambda file: file.name != tokenizer.vocabulary_file):
+                    publish(file, path / file.name)
     except OSError as error:
         raise DataError(f"Cannot write the vocabulary to {path}: {error.strerror}.") from error
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
+
+
+def is_copy_of(stored: Tokenizer, settings: TokenizerSettings) -> bool:
+    """Whether a model's tokenizer was made from the vocabulary file that the settings name, with their special ids.
+
+    The model then keeps it, whatever the files beside that one, or a newer `transformers`, would make of it now.
+    """
+    file = settings.vocab_path and find_vocabulary(settings.vocab_path)
+    if not file or not _special_ids(settings).given().items() <= stored.special_ids.given().items():
+        return False
+    if isinstance(stored, HuggingFaceTokenizer) and file.name == "tokenizer.json":
+        with reading(file):
+            return bool(json.loads(file.read_bytes()) == json.loads(stored.vocabulary()))
+    return isinstance(stored, SentencePieceTokenizer) and file.read_bytes() == stored.vocabulary()
 
 
 def check_compatible(train: Tokenizer, valid: Tokenizer) -> None:
@@ -152,10 +168,15 @@ def _vocabulary_path(settings: TokenizerSettings, cache: Cache) -> Path | None:
     if path is None:
         placed = cache.folder / _PLACED_FILES.get(settings.type, "")
         return placed if cache.is_chosen and placed.is_file() else None
-    return cache.folder / path if cache.is_chosen and not path.exists() else path
+    if not cache.is_chosen or path.exists():
+        return path
+    on_the_hub = settings.type in ("auto", "hugging_face") and is_hub_id(path) and not (cache.folder / path).exists()
+    return path if on_the_hub else cache.folder / path
 
 
 def _load(settings: TokenizerSettings, path: Path) -> Tokenizer:
+    if settings.type == "sentencepiece" and not (path / DESCRIPTOR_FILE).exists():  # the model, and not its folder
+        path = next((path / name for name in SENTENCEPIECE_FILES if (path / name).is_file()), path)
     tokenizer = load_tokenizer(path, _special_ids(settings))
     if settings.type not in ("auto", tokenizer.kind) and (settings.type, tokenizer.kind) != ("bpe", "hugging_face"):
         raise ConfigError(

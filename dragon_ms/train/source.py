@@ -9,6 +9,7 @@ from dragon_ms.checkpoint.store import CHECKPOINT_FOLDER
 from dragon_ms.checkpoint.stored_model import tokenizer_of
 from dragon_ms.config import Config, parse_model_settings
 from dragon_ms.data import Tokenizer
+from dragon_ms.data.vocabulary import is_copy_of
 from dragon_ms.errors import ConfigError
 from dragon_ms.train.transfer import check_backbone, same_vocabulary
 
@@ -45,7 +46,7 @@ class Source:
         if self.vocabulary is None or self.vocabulary.tokenizer_dir is None:
             return None
         stored, asked = tokenizer_of(self.vocabulary), config.tokenizer
-        if asked is None:
+        if asked is None or is_copy_of(stored, asked):
             return stored
         would_be_fitted = asked.can_be_fitted and not (asked.vocab_path and asked.vocab_path.exists())
         if not would_be_fitted or stored.kind in ("byte", "pretokenized"):

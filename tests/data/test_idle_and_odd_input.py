@@ -33,21 +33,18 @@ def test_line_ends_inside_records_are_normalised_on_request(preprocess, tmp_path
         assert as_text(IndexedCorpus("out")[0]) == expected
 
 
-def test_flags_that_the_format_ignores_are_named(preprocess, tmp_path, caplog):
-    (tmp_path / "a.txt").write_text("1 2 three 4 five")
-    preprocess("a.jsonl", "--json-keys", "text")
-    preprocess("a.txt", "--documents", "lines")
-    assert caplog.messages == []
-    preprocess("a.jsonl", "--documents", "lines")
-    preprocess("a.txt", "--json-keys", "body")
-    assert [message.split()[0] for message in caplog.messages] == ["--documents", "--json-keys"]
+def test_a_flag_that_acts_on_no_input_is_refused(preprocess, tmp_path):
+    (tmp_path / "a.txt").write_text("text")
+    assert "--json-keys needs records" in preprocess("a.txt", "--json-keys", "body").err
+    assert "--documents cuts plain text" in preprocess("a.jsonl", "--documents", "paragraphs").err
+    assert not list(tmp_path.glob("out*"))
+    assert preprocess("a.jsonl", "--input", "a.txt", "--documents", "paragraphs").status == 0
 
 
-def test_items_that_are_no_ids_are_dropped_with_one_warning(preprocess, tmp_path, caplog):
-    (tmp_path / "a.txt").write_text("1 2 three 4 five")
-    preprocess("a.txt", "--tokenizer", "pretokenized", "--vocab-size", 5)
-    assert IndexedCorpus("out")[0].tolist() == [1, 2, 4]
-    assert [message.split()[0] for message in caplog.messages] == ["'three'"]
+def test_an_item_that_is_no_id_is_refused(preprocess, tmp_path):
+    (tmp_path / "a.txt").write_text("1 2\n3 three 4")
+    flags = ("--tokenizer", "pretokenized", "--vocab-size", 5, "--documents", "lines")
+    assert "a.txt, line 2: 'three' is not a token id" in preprocess("a.txt", *flags).err
 
 
 @pytest.mark.parametrize(

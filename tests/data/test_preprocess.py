@@ -9,6 +9,7 @@ import resource
 import signal
 import subprocess
 import sys
+import tarfile
 import time
 import tracemalloc
 
@@ -17,7 +18,7 @@ import pyarrow.parquet
 import pytest
 
 from dragon_ms.data.indexed import IndexedCorpus
-from dragon_ms.data.tokenizers import HuggingFaceTokenizer
+from dragon_ms.data.tokenizers import CharTokenizer, HuggingFaceTokenizer
 from tests.data.corpora import as_text, prose
 
 DOCUMENTS = ["plain", ' "quoted", with; signs\tand 🐉 ', "two\nlines\u2028", "007"]
@@ -82,6 +83,11 @@ FORMS = {
     "semicolons.csv": ("sep=;\r\n" + table(";") + ";\r\n").encode("utf-8-sig"),
     "titled.csv": "Poems, 2024\n\n" + table(header=(" Id", "Text ")),
     "a.tsv.zst": zstd(table("\t", end="\n").encode("utf-16")),
+    "A.TSV.GZ": gzip.compress(table("\t").encode()),
+    "unpacked.jsonl.gz": JSONL,
+    "unmarked.jsonl": JSONL.decode().encode("utf-16-le"),
+    "array": json.dumps([{"score": float("nan"), **record} for record in RECORDS]),
+    "table.csv": parquet({"text": DOCUMENTS}),
     "a.parquet": parquet({"id": range(4), "text": DOCUMENTS}),
     "a.parquet.gz": gzip.compress(parquet({"text": DOCUMENTS})),
 }
@@ -96,6 +102,83 @@ def test_every_format_gives_the_same_documents(name, preprocess, tmp_path):
 def test_a_space_after_each_separator_is_not_text(preprocess, tmp_path):
     preprocess("a.csv", 'id, text\n1, one\n2, " two, three"\n')
     assert documents_in(tmp_path) == ["one", " two, three"]
+
+
+@pytest.mark.parametrize(
+    "texts",
+    [
+        ['"The tide turns.', "Pack the nets.", 'We sail."', "Nobody moved."],
+        ['"Hello."', '"Yes," he said.', '5" nails', '"never closed'],
+        ['"Hello."', "plain"],
+        ['5" nails', '"a ""b"" c"'],
+    ],
+)
+@pytest.mark.parametrize("flags", [(), ("--format", "csv")])
+def test_plain_tsv_has_no_quoting(texts, flags, preprocess, tmp_path):
+    preprocess("a.tsv", "id\ttext\r\n" + "".join(f"{i}\t{text}\r\n" for i, text in enumerate(texts)), *flags)
+    assert documents_in(tmp_path) == texts
+
+
+@pytest.mark.parametrize("late", ['he said "hi"', "two\nlines", "a\tb"])
+def test_a_spreadsheets_tsv_is_unquoted_however_late_its_first_quote(late, preprocess, tmp_path):
+    texts, file = [*["plain"] * 1500, *[late] * 1500], io.StringIO()
+    csv.writer(file, "excel-tab").writerows([("id", "text"), *enumerate(texts)])
+    preprocess("a.tsv", file.getvalue())
+    assert documents_in(tmp_path) == texts
+
+
+def test_an_open_quote_costs_one_row_under_skip_bad(preprocess, tmp_path):
+    assert "skipped    1 bad" in preprocess("a.csv", 'id,text\n1,"open\n2,b\n3,"c"\n4,d\n', "--skip-bad").out
+    assert documents_in(tmp_path) == ["b", "c", "d"]
+
+
+def test_lost_text_is_counted_and_much_of_it_is_refused(preprocess, tmp_path):
+    CharTokenizer.fit(["ab"]).save(tmp_path / "chars")
+    chars = ("--tokenizer", tmp_path / "chars")
+    refused = preprocess("a.txt", "abжж", *chars)
+    assert refused.status == 2 and "2 of 4 tokens (50%) are unknown" in refused.err and not outputs_in(tmp_path)
+    assert "--max-text-loss 1" in refused.err and preprocess("a.txt", "abжж", *chars, "--max-text-loss", 1).status == 0
+    summary = preprocess("a.jsonl", json_lines(["ab" * 49, "жb"]), *chars).out
+    assert "1 of 100 tokens (1%) are unknown" in summary and "1 of 100 characters (1%) do not survive" in summary
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.csv", "a.parquet", "lines.txt"])
+def test_a_long_record_reaches_the_tokenizer_in_pieces(name, preprocess, tmp_path, monkeypatch):
+    monkeypatch.setattr("dragon_ms.data.records.PIECE_CHARS", 500)
+    monkeypatch.setattr("dragon_ms.data.documents.PIECE_CHARS", 500)
+    texts = ["before", " ".join(prose(100).split()).replace(",", ""), "after"]
+    tokenizer = HuggingFaceTokenizer.fit(texts, 300)
+    tokenizer.save(tmp_path / "bpe")
+    expected, encode, sizes = (
+        [[*tokenizer.encode(text), tokenizer.eos_id] for text in texts],
+        type(tokenizer).encode,
+        [],
+    )
+    monkeypatch.setattr(type(tokenizer), "encode", lambda self, text: sizes.append(len(text)) or encode(self, text))
+    contents = {
+        "a.jsonl": json_lines(texts),
+        "a.json": json.dumps([{"text": text} for text in texts]),
+        "a.csv": "\n".join(["text", *texts]),
+        "a.parquet": parquet({"text": texts}),
+        "lines.txt": "\n".join(texts),
+    }
+    preprocess(name, contents[name], "--tokenizer", tmp_path / "bpe", "--append-eod", "--documents", "lines")
+    assert [ids.tolist() for ids in IndexedCorpus(tmp_path / "out")] == expected
+    assert max(sizes) < 600 < len(texts[1]) / 3
+
+
+def test_a_long_list_of_ids_is_not_cut_inside_a_number(preprocess, tmp_path, monkeypatch):
+    monkeypatch.setattr("dragon_ms.data.records.PIECE_CHARS", 100)
+    ids = list(range(10_000, 10_200))
+    preprocess("a.txt", ",".join(map(str, ids)), "--tokenizer", "pretokenized", "--vocab-size", 20_000)
+    assert IndexedCorpus(tmp_path / "out")[0].tolist() == ids
+
+
+def test_a_manifest_does_not_pass_for_a_folder_of_texts(dragon, tmp_path):
+    (tmp_path / "index.json").write_text('{"text": "a"}')
+    (tmp_path / "chapter.md").write_text("a long chapter " * 9)
+    words = ("preprocess", "--input", tmp_path, "--output-prefix", tmp_path / "out")
+    assert "--format text" in dragon(*words).err and "documents  2" in dragon(*words, "--format", "text").out
 
 
 def test_each_document_gets_one_marker_and_the_empty_one_is_counted(preprocess, tmp_path):
@@ -176,6 +259,15 @@ BAD_INPUTS = {
     "string.jsonl": ('"a"', "line 1: 'a' is not a JSON object"),
     "latin.jsonl": (b'{"text": "caf\xe9"}', "line 1: the byte 0xE9 after 'caf' is not UTF-8"),
     "half.jsonl": ('{"text": "\\ud83d"}', "line 1: \\ud83d after '' is half of a character"),
+    "low.jsonl": ('{"text": "\\udca9"}', "line 1: \\udca9 after '' is half of a character"),
+    "low.json": ('[{"text": "\\udca9"}]', "line 1: \\udca9 after '' is half of a character"),
+    "marked.csv": (b"\xef\xbb\xbftext\ncaf\xe9", "is not UTF-8. Mend the file there"),
+    "ragged.tsv": ("id\ttext\n1\ta\tb", "In plain TSV, a cell holds no tab"),
+    "paper.txt": (b"%PDF-1.7\n", "is a PDF document"),
+    "texts.tar.gz": (gzip.compress(tarfile.TarInfo("a.txt").tobuf()), "is a tar archive"),
+    "pointer.parquet": ("version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+    "page.jsonl": ("<!DOCTYPE html><html>", "is a web page"),
+    "cyrillic.txt": ("жук and bee".encode("utf-16-le"), "UTF-16 without a byte-order mark"),
     "cut.json": ('[\n{"text": "a"},\n{"text": "b"}\n', "cut.json, line 4: broken JSON"),
     "keys.csv": ("id;body\n1;a", "the keys present are 'id', 'body'"),
     "commas.csv": ("id,text\n1,a\n2,b, c", "commas.csv, line 3: 3 cells under a header of 2"),

@@ -99,7 +99,7 @@ def test_streaming_any_ids_equals_decoding_at_once(name, trained):
 
 @pytest.mark.parametrize("name", EVERY)
 def test_a_saved_or_pickled_tokenizer_is_the_same(name, trained, tmp_path):
-    tokenizer, sample = trained[name], "the dragon 12 sleeps"
+    tokenizer, sample = trained[name], "3 12" if name == "pretokenized" else "the dragon 12 sleeps"
     tokenizer.save(tmp_path / "run" / "tokenizer")
     for copy in (load_tokenizer(tmp_path / "run"), pickle.loads(pickle.dumps(tokenizer))):
         assert (copy.identity, copy.special_ids) == (tokenizer.identity, tokenizer.special_ids)
@@ -111,6 +111,34 @@ def test_a_text_cut_before_a_space_has_the_ids_of_the_whole(name, trained):
     tokenizer = trained[name]
     pieces = [*tokenizer.encode("the old dragon"), *tokenizer.encode_continuation(" sleeps under stone")]
     assert pieces == tokenizer.encode("the old dragon sleeps under stone").tolist()
+
+
+@pytest.mark.parametrize("name", LOSSLESS)
+def test_bytes_add_up_wherever_the_ids_are_cut(name, trained):
+    sample = "the 龙 é🐉 \ufffd dragon"
+    count, ids = trained[name].count_bytes, trained[name].encode(sample)
+    assert {count(ids[:cut]) + count(ids[cut:]) for cut in range(len(ids))} == {len(sample.encode())}
+
+
+@pytest.mark.parametrize(
+    ("name", "sample", "unknown", "lost"),
+    [
+        *((name, AWKWARD, 0, 0) for name in LOSSLESS),
+        ("char", "the жж\2", 2, 3),
+        ("foreign json", "the жж <unk>", 2, 2),
+        ("foreign sentencepiece", "the    old\ndragon", 0, 3),  # the newline comes back as a space
+    ],
+)
+def test_what_a_tokenizer_loses_is_counted(name, sample, unknown, lost, trained):
+    loss = trained[name].loss(sample, trained[name].encode(sample))
+    assert (loss.unknown_tokens, loss.lost_characters, loss.characters) == (unknown, lost, len(sample))
+
+
+def test_dropout_in_a_stored_vocabulary_is_off(trained, tmp_path):
+    stored = json.loads(trained["bpe"].vocabulary())
+    stored["model"]["dropout"] = 0.5
+    (tmp_path / "tokenizer.json").write_text(json.dumps(stored))
+    assert load_tokenizer(tmp_path).encode(TEXT).tolist() == trained["bpe"].encode(TEXT).tolist()
 
 
 def test_training_twice_gives_one_vocabulary(trained):
@@ -137,7 +165,10 @@ def test_characters_are_numbered_as_they_first_appear():
 
 
 def test_pretokenized_text_is_its_integers():
-    assert PretokenizedTokenizer(99).encode("[1, 22]\n3,x -4").tolist() == [1, 22, 3]
+    assert PretokenizedTokenizer(99).encode("[1, 22]\n3,4").tolist() == [1, 22, 3, 4]
+    for stray in ("x", "-4", "4.0"):
+        with pytest.raises(DataError, match=f"'{stray}' is not a token id"):
+            PretokenizedTokenizer(99).encode(f"1 {stray} 2")
     assert PretokenizedTokenizer(99, SpecialIds(unk_id=7)).encode("1 x").tolist() == [1, 7]
     assert PretokenizedTokenizer(99).decode([1, 22]) == "1 22"
     with pytest.raises(DataError, match="token id 99 is outside"):
@@ -162,7 +193,7 @@ def test_a_rust_bpe_file_keeps_its_ids(tmp_path):
     assert tokenizer.vocab_size == 301 and tokenizer.decode([257, 10, 300, 97]) == " ab\n"
 
 
-@pytest.mark.parametrize("contents", [b"", b"not a model", b'{"version": "1.0"', b'{"a": 0, "b": 1}'])
+@pytest.mark.parametrize("contents", [b"", b"not a model", b'{"version": "1.0"'])
 def test_a_file_that_is_no_tokenizer_is_named(contents, tmp_path):
     (tmp_path / "tokenizer.model").write_bytes(contents)
     with pytest.raises(DataError, match=r"tokenizer\.model is damaged or is not a tokenizer"):

@@ -7,8 +7,10 @@ from dragon_ms.data.tokenizers.hugging_face import HuggingFaceTokenizer
 from dragon_ms.data.tokenizers.loading import load_tokenizer
 from dragon_ms.data.tokenizers.pretokenized import PretokenizedTokenizer
 from dragon_ms.data.tokenizers.sentence_piece import SentencePieceTokenizer
+from dragon_ms.data.tokenizers.text_loss import MAX_TEXT_LOSS, TextLoss
 
 __all__ = [
+    "MAX_TEXT_LOSS",
     "ByteTokenizer",
     "CharTokenizer",
     "HuggingFaceTokenizer",
@@ -16,6 +18,7 @@ __all__ = [
     "SentencePieceTokenizer",
     "SpecialIds",
     "StreamDecoder",
+    "TextLoss",
     "Tokenizer",
     "load_tokenizer",
 ]

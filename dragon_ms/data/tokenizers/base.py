@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
@@ -11,10 +12,13 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from dragon_ms.data.tokenizers.text_loss import TextLoss
 from dragon_ms.errors import DataError
 
 DESCRIPTOR_FILE = "dragon_tokenizer.json"
 REPLACEMENT = "\ufffd"
+ROLES = ("bos", "eos", "pad", "unk")
+_BYTE_PIECE = re.compile(r"<0x[0-9A-F]{2}>")
 
 
 @dataclass(frozen=True)
@@ -62,6 +66,10 @@ class Tokenizer(ABC):
         """The ids of a later piece of a text that was cut before a space."""
         return self.encode(text)
 
+    def loss(self, text: str, ids: np.ndarray, continues: bool = False) -> TextLoss:
+        """What `ids`, the encoding of `text`, have lost of it. `continues` goes with `encode_continuation`."""
+        return TextLoss(tokens=len(ids), characters=len(text))
+
     def decode(self, ids: Iterable[int], stop_at_eos: bool = True) -> str:
         """The text of `ids` without BOS and PAD. EOS ends it, or is skipped."""
         spoken = []
@@ -99,7 +107,7 @@ class Tokenizer(ABC):
         return hashlib.sha256(description.encode() + self._mapping()).hexdigest()[:16]
 
     def spells_like(self, other: "Tokenizer") -> bool:
-        """Whether both give a text the same ids, whatever their special ids."""
+        """Whether ids stand for the same symbols in both, whatever their special ids."""
         return self.kind == other.kind and self._mapping() == other._mapping()
 
     def _mapping(self) -> bytes:
@@ -123,6 +131,45 @@ class Tokenizer(ABC):
 
 class SubwordTokenizer(Tokenizer):
     """A tokenizer whose ids for a word depend on whether the word opens the text."""
+
+    @abstractmethod
+    def ids_of_symbols(self, with_added: bool = True) -> dict[str, int]:
+        """The vocabulary, with or without the tokens that were added after training."""
+
+    def spells_like(self, other: Tokenizer) -> bool:
+        if not isinstance(other, SubwordTokenizer) or super().spells_like(other):
+            return super().spells_like(other)
+        fewer, more = sorted((self, other), key=lambda tokenizer: len(tokenizer.ids_of_symbols()))
+        return more.ids_of_symbols(False).items() <= fewer.ids_of_symbols().items() <= more.ids_of_symbols().items()
+
+    def count_bytes(self, ids: Iterable[int]) -> int:
+        tokens = np.fromiter(ids, np.int64)
+        return int(self._token_bytes[tokens[tokens < self.vocab_size]].sum())
+
+    @cached_property
+    def _token_bytes(self) -> np.ndarray:
+        sizes, anchor = np.zeros(self.vocab_size, np.int64), self.encode("a").tolist()
+        anchor_size = len(self.spell(anchor).encode())
+        for symbol, token in self.ids_of_symbols().items():
+            if token not in self.silent_ids:
+                text = self.spell([*anchor, token])  # behind a word, a token keeps its space
+                if REPLACEMENT in text and REPLACEMENT not in symbol:  # part of a character, written a sign a byte
+                    sizes[token] = 1 if _BYTE_PIECE.fullmatch(symbol) else len(symbol)
+                else:
+                    sizes[token] = len(text.encode()) - anchor_size
+        return sizes
+
+    def loss(self, text: str, ids: np.ndarray, continues: bool = False) -> TextLoss:
+        text = text.removeprefix(" ") if continues else text  # a decoder may strip the space that opens its text
+        return TextLoss.of_round_trip(text, self._decode_all(ids.tolist()), len(ids), self._count_unknown(text, ids))
+
+    @abstractmethod
+    def _decode_all(self, ids: Sequence[int]) -> str:
+        """The text of `ids`, with special tokens as they are written."""
+
+    @abstractmethod
+    def _count_unknown(self, text: str, ids: np.ndarray) -> int:
+        """A text that spells the unknown token itself has lost nothing by it."""
 
     def encode_continuation(self, text: str) -> np.ndarray:
         # Behind a word, the piece is spared the space that some vocabularies put before a text.

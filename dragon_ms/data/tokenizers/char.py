@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from dragon_ms.data.tokenizers.base import SpecialIds, Tokenizer
+from dragon_ms.data.tokenizers.text_loss import TextLoss
 from dragon_ms.errors import DataError
 
 PAD, BOS, EOS, UNK = "\0", "\1", "\2", "\3"
@@ -39,6 +40,11 @@ class CharTokenizer(Tokenizer):
                 "Remove it, or build the vocabulary with include_unknown: true."
             )
         return ids
+
+    def loss(self, text: str, ids: np.ndarray, continues: bool = False) -> TextLoss:
+        lost = np.flatnonzero(sum(ids == special for special in self.special_ids.given().values()))
+        example = f"{text[lost[0]]!r} is not in the vocabulary" if len(lost) else ""
+        return TextLoss(len(ids), int(np.count_nonzero(ids == self.unk_id)), len(text), len(lost), example)
 
     def spell(self, ids: Sequence[int]) -> str:
         return "".join(self._chars[i] if 0 <= i < self.vocab_size and i != self.unk_id else "?" for i in ids)

@@ -2,11 +2,12 @@
 
 import json
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from dragon_ms.data.tokenizers.base import SpecialIds, SubwordTokenizer
+from dragon_ms.data.tokenizers.base import ROLES, SpecialIds, SubwordTokenizer
 from dragon_ms.errors import DataError
 
 GPT4_PATTERN = (
@@ -25,29 +26,29 @@ class HuggingFaceTokenizer(SubwordTokenizer):
     kind = "hugging_face"
     vocabulary_file = "tokenizer.json"
 
-    def __init__(self, definition: str, special_ids: SpecialIds | None = None, config: dict | None = None) -> None:
-        """`config` is the contents of `tokenizer_config.json`, which names the special tokens."""
+    def __init__(
+        self,
+        definition: str,
+        special_ids: SpecialIds | None = None,
+        split_special_tokens: bool = False,
+        guessed: Iterable[str] = (),
+    ) -> None:
+        """A `tokenizer.json` gives its special tokens no roles. Those in `guessed` are found by their usual names."""
         import tokenizers
 
-        self._definition = definition
+        self._definition, self._split_special_tokens = definition, split_special_tokens
         self._library = library = tokenizers.Tokenizer.from_str(definition)
         library.no_truncation()
         library.no_padding()
+        if getattr(library.model, "dropout", None):  # it would skip merges at random
+            library.model.dropout = None
         added = {token.content: number for number, token in library.get_added_tokens_decoder().items()}
         # In a vocabulary trained here, text that spells a special token is still text.
-        library.encode_special_tokens = set(added) == set(_OWN_SPECIALS)
-        special_ids = (special_ids or SpecialIds()).over(self._find_special_ids(added, config or {}))
+        library.encode_special_tokens = split_special_tokens or set(added) == set(_OWN_SPECIALS)
+        usual = {f"{role}_id": next((added[n] for n in _USUAL_NAMES[role] if n in added), None) for role in guessed}
+        special_ids = (special_ids or SpecialIds()).over(SpecialIds(**usual))
         self._symbols = max(library.get_vocab().values()) + 1
         super().__init__(max(self._symbols, special_ids.smallest_vocabulary()), special_ids)
-
-    def _find_special_ids(self, added: dict[str, int], config: dict) -> SpecialIds:
-        found = {}
-        for role, usual in _USUAL_NAMES.items():
-            name = config.get(f"{role}_token")
-            name = name.get("content") if isinstance(name, dict) else name
-            by_custom = next((added[name] for name in usual if name in added), None)
-            found[f"{role}_id"] = self._library.token_to_id(name) if name else by_custom
-        return SpecialIds(**found)
 
     @classmethod
     def fit(
@@ -66,7 +67,7 @@ class HuggingFaceTokenizer(SubwordTokenizer):
         )
         library.train_from_iterator(texts, trainer)
         library.add_special_tokens(specials)
-        return cls(library.to_str(), special_ids)
+        return cls(library.to_str(), special_ids, guessed=ROLES)
 
     @classmethod
     def from_rust_bpe(cls, stored: dict, special_ids: SpecialIds | None = None) -> "HuggingFaceTokenizer":
@@ -90,20 +91,40 @@ class HuggingFaceTokenizer(SubwordTokenizer):
         question_mark = self._library.token_to_id("?")
         shown = (question_mark if i == self.unk_id else i for i in ids)
         known = [i for i in shown if i is not None and 0 <= i < self._symbols]
-        return str(self._library.decode(known, skip_special_tokens=False))
+        return self._decode_all(known)
+
+    def _decode_all(self, ids: Sequence[int]) -> str:
+        return str(self._library.decode(ids, skip_special_tokens=False))
+
+    def _count_unknown(self, text: str, ids: np.ndarray) -> int:
+        if self._unknown_symbol is None:
+            return 0
+        tokens = np.count_nonzero(ids == self._library.token_to_id(self._unknown_symbol))
+        return max(int(tokens) - text.count(self._unknown_symbol), 0) if tokens else 0
+
+    @cached_property
+    def _unknown_symbol(self) -> str | None:
+        """What the model itself writes for a symbol that it lacks, which need not be `unk_id`."""
+        model = json.loads(self._definition)["model"]
+        return model.get("unk_token") if model.get("unk_id") is None else self._library.id_to_token(model["unk_id"])
+
+    def ids_of_symbols(self, with_added: bool = True) -> dict[str, int]:
+        return dict(self._library.get_vocab(with_added))
 
     def options(self) -> dict[str, Any]:
-        return self.special_ids.given()
+        return {**self.special_ids.given(), **({"split_special_tokens": True} if self._split_special_tokens else {})}
 
     def vocabulary(self) -> bytes:
         return self._definition.encode()
 
     def _mapping(self) -> bytes:
-        return json.dumps(json.loads(self._definition), sort_keys=True).encode()
+        return json.dumps(json.loads(self._definition), sort_keys=True).encode() + bytes(self._split_special_tokens)
 
     @classmethod
     def restore(cls, vocabulary: bytes, options: dict[str, Any]) -> "HuggingFaceTokenizer":
-        return cls(vocabulary.decode(), SpecialIds(**options))
+        special_ids = dict(options)
+        split_special_tokens = special_ids.pop("split_special_tokens", False)
+        return cls(vocabulary.decode(), SpecialIds(**special_ids), split_special_tokens)
 
 
 def _byte_level(model: Any, pattern: str) -> Any:

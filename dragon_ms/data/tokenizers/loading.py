@@ -1,10 +1,14 @@
-"""Finds out what kind of vocabulary a file or folder holds, and opens it."""
+"""Finds out what kind of vocabulary a file, a folder or a Hub id holds, and opens it."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from dragon_ms.config.paths import expand_home
-from dragon_ms.data.tokenizers.base import DESCRIPTOR_FILE, SpecialIds, SubwordTokenizer, Tokenizer
+from dragon_ms.data.file_kinds import JSON, SENTENCEPIECE, kind_of
+from dragon_ms.data.tokenizers import pretrained
+from dragon_ms.data.tokenizers.base import DESCRIPTOR_FILE, ROLES, SpecialIds, SubwordTokenizer, Tokenizer
 from dragon_ms.data.tokenizers.byte import ByteTokenizer
 from dragon_ms.data.tokenizers.char import CharTokenizer
 from dragon_ms.data.tokenizers.hugging_face import HuggingFaceTokenizer
@@ -23,56 +27,99 @@ _FILES_BY_PRIORITY = (
     DESCRIPTOR_FILE,
     f"tokenizer/{DESCRIPTOR_FILE}",
     "tokenizer.json",
-    "tokenizer.model",
+    *pretrained.SENTENCEPIECE_FILES,
     "tokenizer.rustbpe.json",
     "vocab.json",
+    "vocab.txt",
 )
-_SENTENCEPIECE_START = b"\n"  # the protobuf tag of its first piece
-_FORMATS = "a SentencePiece model, a Hugging Face tokenizer.json, a char vocab.json or a tokenizer.rustbpe.json"
+_MERGES_OF_VOCABULARY = {"vocab.json": "merges.txt", "encoder.json": "vocab.bpe"}
+_FORMATS = (
+    "a tokenizer.json, a SentencePiece model, a vocab.json with its merges.txt, a vocab.txt, a char vocab.json "
+    "or a tokenizer.rustbpe.json"
+)
 
 
 def find_vocabulary(path: Path) -> Path | None:
     """The file that `load_tokenizer(path)` starts from."""
-    return next((file for file in (path, *(path / name for name in _FILES_BY_PRIORITY)) if file.is_file()), None)
+    is_companion = path.is_file() and path.name in (*pretrained.CONFIG_FILES, "merges.txt")
+    inside = [(path.parent if is_companion else path) / name for name in _FILES_BY_PRIORITY]
+    return next((file for file in (*inside, path) if file.is_file()), None)
 
 
 def load_tokenizer(path: str | Path, special_ids: SpecialIds | None = None) -> Tokenizer:
-    """Opens a saved tokenizer, a folder that holds one, or another tool's vocabulary file.
+    """Opens a saved tokenizer, another tool's vocabulary file, a folder that holds either, or a Hub id.
 
     `special_ids` replace those of a subword vocabulary.
     """
-    file = find_vocabulary(expand_home(path))
+    place = expand_home(path)
+    if pretrained.is_hub_id(place):
+        place = pretrained.download(str(place))
+    file = find_vocabulary(place)
     if file is None:
         raise DataError(f"There is no tokenizer at {path}. Name {_FORMATS}, or a folder that holds one.")
+    with reading(file):
+        return _load(file, special_ids or SpecialIds(), is_named=file == place)
+
+
+@contextmanager
+def reading(file: Path) -> Iterator[None]:
+    """Turns a failure to read a vocabulary into a DataError."""
     try:
-        return _load(file, special_ids or SpecialIds())
-    except OSError as error:
-        raise DataError(
-            f"Cannot read the tokenizer file {error.filename or file}: {error.strerror or error}"
-        ) from error
+        yield
+    except (DataError, MemoryError):
+        raise
     except Exception as error:  # the libraries report a damaged file with bare exceptions
-        raise DataError(f"{file} is damaged or is not a tokenizer. Expected {_FORMATS}.") from error
+        if isinstance(error, OSError) and error.strerror:
+            raise DataError(f"Cannot read the tokenizer file {error.filename or file}: {error.strerror}") from error
+        raise DataError(f"{file} is damaged or is not a tokenizer ({error}). Expected {_FORMATS}.") from error
 
 
-def _load(file: Path, special_ids: SpecialIds) -> Tokenizer:
+def _load(file: Path, special_ids: SpecialIds, is_named: bool) -> Tokenizer:
+    kind = kind_of(file)
+    in_folder = file.name in pretrained.VOCABULARY_FILES and pretrained.is_configured(file.parent)
+    if kind == SENTENCEPIECE:
+        if in_folder and not is_named:
+            return pretrained.load_folder(file, special_ids)
+        if file.name in pretrained.SENTENCEPIECE_FILES:
+            return pretrained.load_sentencepiece(file, special_ids)
+        return SentencePieceTokenizer(file.read_bytes(), special_ids)
+    if kind not in (None, JSON):
+        raise DataError(f"{file} is {kind}, and not a tokenizer. Name {_FORMATS}.")
+    if file.name == "vocab.txt":
+        return pretrained.load_folder(file, special_ids)
+    if kind is None and file.suffix.lower() not in (".json", ".model"):
+        raise DataError(f"{file} is not a tokenizer. Name {_FORMATS}. To train one on text, use `dragon tokenizer`.")
+    return _load_json(file, special_ids, in_folder)
+
+
+def _load_json(file: Path, special_ids: SpecialIds, in_folder: bool) -> Tokenizer:
     contents = file.read_bytes()
-    if file.suffix != ".json" and not contents.startswith(b"{"):
-        return SentencePieceTokenizer(contents, special_ids)
-    try:
-        stored = json.loads(contents)
-    except ValueError:
-        if not contents.startswith(_SENTENCEPIECE_START):
-            raise
-        return SentencePieceTokenizer(contents, special_ids)  # saved under a name that ends in .json
-    if "options" in stored:
+    stored = json.loads(contents)
+    # The types matter: in a table of ids, each of these keys may be a word.
+    if isinstance(stored.get("options"), dict):
         cls = {cls.kind: cls for cls in _CLASSES}[stored["type"]]
         vocabulary = (file.parent / cls.vocabulary_file).read_bytes() if cls.vocabulary_file else b""
         chosen_ids = special_ids.given() if issubclass(cls, SubwordTokenizer) else {}
         return cls.restore(vocabulary, stored["options"] | chosen_ids)
-    if "chars" in stored:
+    if isinstance(stored.get("chars"), list):
         return CharTokenizer.restore(contents, {})
-    if "merges" in stored:
+    if isinstance(stored.get("merges"), list):
         return HuggingFaceTokenizer.from_rust_bpe(stored, special_ids)
-    config_file = file.with_name("tokenizer_config.json")
-    config = json.loads(config_file.read_bytes()) if config_file.is_file() else None
-    return HuggingFaceTokenizer(json.dumps(stored, ensure_ascii=False), special_ids, config)
+    if isinstance(stored.get("model"), dict) and "vocab" in stored["model"]:
+        if in_folder:
+            return pretrained.load_folder(file, special_ids)
+        return HuggingFaceTokenizer(json.dumps(stored, ensure_ascii=False), special_ids, guessed=ROLES)
+    if not (stored and all(type(number) is int for number in stored.values())):
+        raise DataError(f"{file} is {JSON}, but not a tokenizer. Name {_FORMATS}.")
+    merges = _merges_beside(file)
+    return pretrained.load_folder(file, special_ids) if in_folder else pretrained.load_merges(file, merges, special_ids)
+
+
+def _merges_beside(vocabulary: Path) -> Path:
+    for ending, other in _MERGES_OF_VOCABULARY.items():
+        merges = vocabulary.with_name(vocabulary.name.removesuffix(ending) + other)
+        if merges.is_file():
+            return merges
+    raise DataError(
+        f"{vocabulary} is a table of ids without its merges. Put both in a folder, as vocab.json and merges.txt."
+    )

@@ -1,6 +1,5 @@
 """Ids that stand for themselves."""
 
-import logging
 import re
 import reprlib
 from collections.abc import Iterable, Sequence
@@ -9,38 +8,38 @@ from typing import Any
 import numpy as np
 
 from dragon_ms.data.tokenizers.base import SpecialIds, Tokenizer
+from dragon_ms.data.tokenizers.text_loss import TextLoss
 from dragon_ms.errors import DataError
-
-logger = logging.getLogger(__name__)
 
 _ITEM = re.compile(r"[^\s,\[\]]+")
 
 
 class PretokenizedTokenizer(Tokenizer):
-    """Text is integers between spaces, commas and square brackets. Any other item is UNK, or is dropped."""
+    """Text is integers between spaces, commas and square brackets. Any other item is UNK, or an error."""
 
     kind = "pretokenized"
 
     def __init__(self, vocab_size: int, special_ids: SpecialIds | None = None) -> None:
         super().__init__(vocab_size, special_ids or SpecialIds())
-        self._has_warned = False
 
     def encode(self, text: str) -> np.ndarray:
         try:
             ids = [int(item) if item.isdecimal() else self._stray(item) for item in _ITEM.findall(text)]
         except ValueError:  # Python refuses to convert thousands of digits
             raise DataError("a number is too long to be a token id. Put spaces or commas between the ids.") from None
-        return self.checked([token for token in ids if token is not None])
+        return self.checked(ids)
 
-    def _stray(self, item: str) -> int | None:
-        if self.unk_id is None and not self._has_warned:
-            self._has_warned = True
-            logger.warning(
-                "%s is not a token id, so the tokenizer pretokenized drops it and all such items. "
-                "Text needs another tokenizer",
-                reprlib.repr(item),
+    def _stray(self, item: str) -> int:
+        if self.unk_id is None:
+            raise DataError(
+                f"{reprlib.repr(item)} is not a token id, and the tokenizer pretokenized reads only ids such as "
+                "'5 17 3'. Text needs another tokenizer."
             )
         return self.unk_id
+
+    def loss(self, text: str, ids: np.ndarray, continues: bool = False) -> TextLoss:
+        strays = 0 if self.unk_id is None else sum(not item.isdecimal() for item in _ITEM.findall(text))
+        return TextLoss(len(ids), strays, len(text))
 
     def checked(self, ids: Sequence[int]) -> np.ndarray:
         """`ids` as int32, once they are known to lie in the vocabulary."""
