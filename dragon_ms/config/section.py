@@ -1,6 +1,7 @@
 """What every section of the settings shares: it is frozen, and it accounts for each key that it is given."""
 
 import difflib
+import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -81,7 +82,9 @@ class Dialect(NamedTuple):
 def nearest(word: str, choices: Iterable[str], likeness: float = 0.6) -> str | None:
     """The choice that `word` is most likely a misspelling of."""
     by_lower_case = {choice.lower(): choice for choice in choices}
-    matches = difflib.get_close_matches(word.lower(), by_lower_case, n=1, cutoff=likeness)
+    matches = difflib.get_close_matches(
+        unicodedata.normalize("NFKC", word).lower(), by_lower_case, n=1, cutoff=likeness
+    )
     return by_lower_case[matches[0]] if matches else None
 
 

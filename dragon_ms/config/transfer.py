@@ -1,5 +1,7 @@
 """`training.init_transfer`: how the weights in `load_checkpoint` are adapted before the first step."""
 
+from collections.abc import Iterator
+
 from pydantic import model_validator
 
 from dragon_ms.config import dialects
@@ -9,6 +11,10 @@ FROM_INTERFACE = (
     "preserve_interface_input_embedding",
     "preserve_interface_output_head",
     "interface_output_head_blend_alpha",
+)
+_FROM_REFERENCE = (
+    *("match_fresh_rms", "backbone_blend_alpha", "decoder_blend_alpha", "norm_blend_alpha"),
+    *("preserve_fresh_decoder", "preserve_fresh_norm"),
 )
 
 
@@ -52,6 +58,14 @@ class InitTransfer(Section, dialect=dialects.INIT_TRANSFER):
     def reads_interface_ends(self) -> bool:
         """Whether the embedding or the head is to come from the interface checkpoint."""
         return any(map(self._is_set, FROM_INTERFACE))
+
+    def unused(self) -> Iterator[str]:
+        if not (self.fresh_top_heads or any(map(self._is_set, (*FROM_INTERFACE, *_FROM_REFERENCE)))):
+            yield "interface_checkpoint_path"
+        if self.preserve_fresh_decoder:
+            yield "decoder_blend_alpha"
+        if self.preserve_fresh_norm:
+            yield "norm_blend_alpha"
 
     def _is_set(self, key: str) -> bool:
         return getattr(self, key) is not None and getattr(self, key) is not False

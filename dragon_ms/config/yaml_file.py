@@ -138,7 +138,10 @@ def parse_yaml(text: str, name: str) -> Document:
         loader = _Loader(text)
         root = loader.get_single_node()
         builder = _Builder(loader, name)
-        return Document(None if root is None else builder.build(root, ()), builder.origins)
+        values = None if root is None else builder.build(root, ())
+        if builder.repeats:
+            raise ConfigError("\n".join(builder.repeats.values()))
+        return Document(values, builder.origins)
     except yaml.MarkedYAMLError as error:
         raise ConfigError(_syntax_error(error, text, name)) from error
     except yaml.reader.ReaderError as error:
@@ -189,6 +192,7 @@ class _Builder:
         self.loader = loader
         self.name = name
         self.origins: dict[KeyPath, str] = {(): name}
+        self.repeats: dict[yaml.Node, str] = {}
         self.visits = 0
 
     def build(self, node: yaml.Node, path: KeyPath) -> Any:
@@ -226,7 +230,7 @@ class _Builder:
                 raise ConfigError(f"{self._where(key)}: the key {key.value.strip()} {found}")
             elif key.value in own:
                 name, first = ".".join((*path, key.value)), own[key.value][0].start_mark.line + 1
-                raise ConfigError(f"{self._where(key)}: {name} is repeated (first on line {first}); merge the two")
+                self.repeats[key] = f"{self._where(key)}: {name} is repeated (first on line {first}); merge the two"
             else:
                 own[key.value] = (key, value)
         return merged | own

@@ -1,9 +1,11 @@
 """Every weight of a model, by its name in checkpoints and exports."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial, singledispatch
 from typing import Any
+
+import numpy as np
 
 from dragon_ms.config.architecture import Architecture
 from dragon_ms.config.model import ModelSettings
@@ -12,6 +14,7 @@ from dragon_ms.model import draws
 from dragon_ms.model.connectors import spec as connectors
 from dragon_ms.model.declarations import Shape, WeightSpec, filled
 from dragon_ms.model.memories import declaration_of
+from dragon_ms.model.memories.linear_attention_spec import retuned
 from dragon_ms.model.transformer import spec as transformer
 
 
@@ -51,6 +54,21 @@ def _norm_specs(settings: ModelSettings) -> dict[str, WeightSpec]:
     if norm.kind == "derf":
         specs["norm.shift"] = filled((1,), "_", norm.shift_init)
     return specs
+
+
+def read_under(
+    settings: Architecture, stored: Architecture, read: Callable[..., np.ndarray]
+) -> Callable[..., np.ndarray]:
+    """`read(name, box)` of a stored model, for one with other settings: RoPE's frequencies follow those."""
+    if not (isinstance(settings, ModelSettings) and isinstance(stored, ModelSettings)):
+        return read
+    if (settings.rotary_embedding, settings.rope_theta) == (stored.rotary_embedding, stored.rope_theta):
+        return read
+
+    def adapted(name: str, box: tuple[slice, ...] | None = None) -> np.ndarray:
+        return retuned(read(name), stored, settings)[box or ...] if name == "rope_frequencies" else read(name, box)
+
+    return adapted
 
 
 def parameter_count(settings: Architecture) -> int:

@@ -12,14 +12,23 @@ from dragon_ms.parallel.layout import check_optimizer_split
 def check_new_run(config: Config) -> None:
     """`config` has its `vocab_size`."""
     settings = config.training_model_settings
-    if isinstance(settings, ModelSettings) and settings.quant.enable and settings.quant.quantises_nothing:
+    if isinstance(settings, ModelSettings):
+        _check_variants_act(settings)
+    if config.optimizer.type == "Muon":
+        _check_muon_targets(config)
+    check_optimizer_split(config)
+
+
+def _check_variants_act(settings: ModelSettings) -> None:
+    if settings.quant.enable and settings.quant.quantises_nothing:
         raise ConfigError(
             "quant.enable is true, but nothing is quantised: target_modules is empty, or every format is fp16. "
             "Remove those keys to get the protocol's."
         )
-    if config.optimizer.type == "Muon":
-        _check_muon_targets(config)
-    check_optimizer_split(config)
+    if settings.mhc.enabled and "mhc" not in settings.variants:
+        raise ConfigError(
+            "mhc has one stream and one view, which is the plain model. Set mhc.num_streams to 2 or more."
+        )
 
 
 def _check_muon_targets(config: Config) -> None:

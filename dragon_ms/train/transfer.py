@@ -12,7 +12,7 @@ from dragon_ms.config import Architecture, Config
 from dragon_ms.data import Tokenizer
 from dragon_ms.errors import ConfigError
 from dragon_ms.model.init import initial_weight
-from dragon_ms.model.weights import weight_specs
+from dragon_ms.model.weights import read_under, weight_specs
 from dragon_ms.train.modules import ENDS, module_of
 
 Reader = Callable[[str, Box], np.ndarray]
@@ -32,7 +32,7 @@ def first_weights(config: Config, source: StoredModel | None, tokenizer: Tokeniz
         return _cutting(lambda name: initial_weight(settings, name, config.seed))
     if config.training.init_transfer.enabled:
         return _cutting(Transfer(config, source, tokenizer).weight)
-    return source.read
+    return read_under(settings, source.settings, source.read)
 
 
 class Transfer:
@@ -61,7 +61,7 @@ class Transfer:
 
     def weight(self, name: str) -> np.ndarray:
         if not self._specs[name].trainable:
-            return self._source.read(name)
+            return read_under(self._settings, self._source.settings, self._source.read)(name)
         return self._end(name) if module_of(name) in ENDS else self._backbone(name)
 
     def _end(self, name: str) -> np.ndarray:

@@ -180,6 +180,7 @@ def alias_bomb(merge):
     [
         ("optimizer: {}\nseed: 1\noptimizer: {}", r":3: optimizer is repeated \(first on line 1\)"),
         ("optimizer:\n  eps: 1\n  eps: 1", r":3: optimizer\.eps is repeated"),
+        ("seed: 1\nseed: 2\noptimizer: {eps: 1, eps: 2}", r":2: seed is repeated.*\n.*:3: optimizer\.eps is repeated"),
         ("", "is empty"),
         ("- seed", "is not a table"),
         ("seed:1", "is not a table"),

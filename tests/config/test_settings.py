@@ -278,12 +278,6 @@ COSINE = {"lr_schedule": {"type": "CosineWithWarmUpLR", "learning_rate": 1}}
         ("context.device_id", 1, ASCEND | {"use_parallel": False, "parallel_config": None}, CPU),
         ("lr_schedule.total_steps", 5, COSINE, {"lr_schedule.type": "constant"}),
         (
-            "lr_schedule.decay_steps",
-            5,
-            COSINE,
-            {"lr_schedule": COSINE["lr_schedule"] | {"decay_ratio": 0.5, "decay_steps": 5}},
-        ),
-        (
             f"{MODEL}.quant.training_mode",
             "train_kernel_exp",
             {f"{MODEL}.quant": {"enable": True, "protocol": "bitnet_b158"}},
@@ -296,6 +290,11 @@ def test_a_key_that_another_section_leaves_idle_is_in_the_notice(caplog, key, va
     assert caplog.messages == []
     parse_config(ON_RANKS, acting | idle | {key: value})
     assert key in caplog.messages[0].replace(",", "").split()
+
+
+def test_steps_beside_their_ratio_are_in_the_notice(caplog):
+    parse_config({"lr_schedule": COSINE["lr_schedule"] | {"decay_ratio": 0.5, "decay_steps": 5}})
+    assert caplog.messages == ["These keys have no effect here: lr_schedule.decay_steps"]
 
 
 def test_the_shipped_files_give_no_notice(caplog):

@@ -30,6 +30,14 @@ def rope_frequencies(settings: ModelSettings) -> NDArray[np.float64]:
     return settings.rope_theta ** (-index / settings.latent_per_head) / math.tau
 
 
+def retuned(frequencies: NDArray[np.float32], before: ModelSettings, after: ModelSettings) -> NDArray[np.float32]:
+    """Stored frequencies under other settings. Each keeps its exponent, since a merged model's are in no one order."""
+    if before.rotary_embedding != after.rotary_embedding or before.rope_theta == 1:
+        return rope_frequencies(after).astype(np.float32)
+    radians = frequencies.astype(np.float64) * math.tau
+    return np.asarray(radians ** math.log(after.rope_theta, before.rope_theta) / math.tau, np.float32)
+
+
 def weights(settings: ModelSettings) -> dict[str, WeightSpec]:
     if settings.rotary_embedding == "alibi":
         return {}
