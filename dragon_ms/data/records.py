@@ -30,10 +30,6 @@ class ReadOptions:
     encoding: str | None = None
     normalize_newlines: bool = False
 
-    def normalizes_records(self, file_format: Format | None) -> bool:
-        """Whether line ends are changed in each parsed record. In text and CSV, reading the file has done it."""
-        return self.normalize_newlines and file_format in ("jsonl", "parquet")
-
 
 class Record(NamedTuple):
     line: int
