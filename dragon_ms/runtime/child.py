@@ -192,9 +192,9 @@ def serve(request: str | Path) -> None:
         os._exit(1)
 
 
-def end_with_parent() -> None:
-    """An orphan would keep its device and its ports."""
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+def end_with_parent(number: int = signal.SIGKILL) -> None:
+    """Has the system send this process a signal when its parent ends. An orphan would keep its device and its ports."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, number)
 
 
 def _lines_of(log: Path) -> list[str]:

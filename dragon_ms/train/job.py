@@ -15,6 +15,7 @@ from dragon_ms.runtime import device_of
 from dragon_ms.train.autotune import tune, with_batch_size
 from dragon_ms.train.gdpo.prompts import open_prompts
 from dragon_ms.train.manifest import Json
+from dragon_ms.train.new_run import check_new_run
 from dragon_ms.train.rates import check_scales
 from dragon_ms.train.resume import check_model, check_resume, stored_settings
 from dragon_ms.train.source import Source
@@ -46,10 +47,14 @@ def open_alone(config: Config, source: Source | None) -> Checked:
 
 
 def check_alone(config: Config, source: Source | None) -> Checked:
-    """Finds the faults of data and memory that a rank can see before it joins the others."""
+    """Finds the faults of data, settings and memory that a rank can see before it joins the others."""
     checked = open_alone(config, source)
+    config = with_vocabulary(config, checked.data)
+    check_scales(config)
+    if not config.launch_mode.startswith("resume"):
+        check_new_run(config)
     if not config.training.startup_autotune.enabled:
-        check_training_fits(with_vocabulary(config, checked.data), device_of(config.context))
+        check_training_fits(config, device_of(config.context))
     return checked
 
 
@@ -67,6 +72,8 @@ def resolve(
         source.check_tokenizer(data.tokenizer)
     config = with_vocabulary(config, data)
     check_scales(config)
+    if not start.checkpoint:
+        check_new_run(config)
 
     report = start.autotune_report(config) if tunes or start.checkpoint else None
     if tunes:

@@ -61,12 +61,6 @@ class RunLog(logging.Handler):
         (self._file.write if self._file else self._early_lines.append)(_DATED.format(record) + "\n")
 
 
-def is_terminal(stream: TextIO | None) -> bool:
-    return stream is not None and not stream.closed and stream.isatty()
-
-
-def _show(text: str, stream: TextIO | None) -> None:
-    if stream is None or stream.closed:
-        return
+def _show(text: str, stream: TextIO) -> None:
     encoding = stream.encoding or "utf-8"
     print(text.encode(encoding, "replace").decode(encoding), file=stream, flush=True)

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 from dragon_ms import parallel, runtime
 from dragon_ms.config import Config
@@ -19,6 +19,7 @@ from dragon_ms.train.loop import validation_scores
 from dragon_ms.train.result import RunResult
 from dragon_ms.train.resume import stored_settings
 from dragon_ms.train.source import Source, open_source
+from dragon_ms.train.streams import lossy, open_closed_streams
 from dragon_ms.train.training import train
 
 logger = logging.getLogger(__name__)
@@ -28,6 +29,7 @@ def run(config: Config) -> RunResult:
     """Trains, fine-tunes, evaluates or predicts, as `run_mode` says. A user's mistake raises DragonError."""
     if not isinstance(config, Config):
         raise ConfigError(f"A job needs settings from load_config(path), not a {type(config).__name__}.")
+    open_closed_streams()
     forget_other_jobs(wants_ranks=config.use_parallel)
     if config.only_save_strategy:
         from dragon_ms.train.planning import plan
@@ -36,7 +38,11 @@ def run(config: Config) -> RunResult:
         return RunResult()
     runtime.choose(config.context)
     launch = Launch.from_environment()
-    with RunLog(launch.rank, keeps_stdout_clear=config.run_mode == "predict") as log:
+    trains = config.run_mode in ("train", "finetune")  # the others' output is their result
+    with (
+        lossy("stdout") if trains else nullcontext(),
+        RunLog(launch.rank, keeps_stdout_clear=config.run_mode == "predict") as log,
+    ):
         if source := open_source(config):
             config = source.under(config)
         if source and config.run_mode == "predict":

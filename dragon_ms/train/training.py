@@ -5,7 +5,8 @@ import platform
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from dragon_ms.checkpoint import CheckpointStore
@@ -20,7 +21,7 @@ from dragon_ms.train.callbacks import Callback, Metrics, TensorBoard
 from dragon_ms.train.extension import Extension
 from dragon_ms.train.job import Checked, Job, resolve
 from dragon_ms.train.kernel_choice import job_referee, record_of
-from dragon_ms.train.log import RunLog, is_terminal
+from dragon_ms.train.log import RunLog
 from dragon_ms.train.loop import Loop, validation_loss
 from dragon_ms.train.manifest import Json, build_manifest, write_json
 from dragon_ms.train.metrics import plain_json
@@ -45,10 +46,8 @@ def train(
 ) -> RunResult:
     """Nothing in the folder changes until every check has passed."""
     saving = config.checkpoint_monitor
-    with folder.hold(config, world), ExitStack() as cleanup:
-        store = CheckpointStore(
-            config.output_dir, saving.keep_checkpoint_max, saving.async_save, saving.remove_redundancy, world
-        )
+    with folder.hold(config, world) as home, ExitStack() as cleanup:
+        store = CheckpointStore(home, saving.keep_checkpoint_max, saving.async_save, saving.remove_redundancy, world)
         job = resolve(config, source, store, world, checked)
         config, start = job.config, job.start
         if start.checkpoint and start.done >= job.total_steps:
@@ -57,18 +56,20 @@ def train(
         sample = ClosingSample(config, job.data, world.size)
         referee = job_referee(config, world, start.checkpoint)
         cleanup.enter_context(refereed_by(referee))
-        step = _make_step(job, world)
+        anchored = replace(job, config=config.replace(output_dir=home.anchor))  # for whatever writes files
+        step = _make_step(anchored, world)
         extensions = list(_extensions(job, step, world))
 
-        log.keep_in(config.output_dir)
-        _describe(job, world, step, record_of(referee))
+        folder.begin_writing(home, world)
+        log.keep_in(home.anchor)
+        _describe(job, home.anchor, world, step, record_of(referee))
         log_summary(job, step.model.operators)
-        _validate_first_weights(job, world, step)
-        callbacks = [cleanup.enter_context(closing(each)) for each in _callbacks(job, world)]
+        _validate_first_weights(anchored, world, step)
+        callbacks = [cleanup.enter_context(closing(each)) for each in _callbacks(anchored, world)]
         loop = Loop(job, world, step, store, _meta(job) | record_of(referee), extensions, callbacks)
         loop.run()
     skipped = f", {loop.skips.total} of them skipped" if loop.skips.total else ""
-    logger.info("Finished %d steps%s. The model is in %s", loop.done, skipped, config.output_dir)
+    logger.info("Finished %d steps%s. The model is in %s", loop.done, skipped, home.path)
     return RunResult(loop.done, loop.loss, loop.valid_loss, store.path_of(loop.done), sample.show(step.model))
 
 
@@ -104,13 +105,20 @@ def _meta(job: Job) -> Json:
     return identity | {"lineage": lineage, "startup_autotune": job.autotune_report}
 
 
-def _describe(job: Job, world: World, step: "TrainStep", kernel_choices: Json) -> None:
+def _describe(job: Job, home: Path, world: World, step: "TrainStep", kernel_choices: Json) -> None:
     config, weights, nodes = job.config, job.start.weights, len(set(world.gather(platform.node())))
-    manifest = build_manifest(config, step.model.backends(), job.data.fingerprint, nodes, job.autotune_report)
+    manifest = build_manifest(
+        config,
+        step.model.backends(),
+        job.data.fingerprint,
+        nodes,
+        job.autotune_report,
+        has_validation_data=job.data.valid is not None,
+    )
     if device := device_of(config.context):
         manifest["device"] = asdict(device)
     manifest |= {"initial_weights": str(weights.path) if weights else None, **kernel_choices}
-    folder.on_primary(world, lambda: folder.describe_run(config, job.data.tokenizer, manifest))
+    folder.on_primary(world, lambda: folder.describe_run(config, job.data.tokenizer, manifest, home))
 
 
 def _validate_first_weights(job: Job, world: World, step: "TrainStep") -> None:
@@ -132,7 +140,7 @@ def _validate_first_weights(job: Job, world: World, step: "TrainStep") -> None:
 
 def _callbacks(job: Job, world: World) -> Iterator[Callback]:
     config, done, total_steps = job.config, job.start.done, job.total_steps
-    workload, has_bar = Workload.of(config, world.size), world.is_primary and is_terminal(sys.stdout)
+    workload, has_bar = Workload.of(config, world.size), world.is_primary and sys.stdout.isatty()
     if world.is_primary:
         yield Metrics(config.output_dir, done)
         events = config.tensorboard.tensorboard_dir or config.output_dir / "tensorboard"

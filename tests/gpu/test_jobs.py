@@ -2,7 +2,6 @@
 
 import re
 from functools import partial
-
 from unittest.mock import patch
 
 import numpy as np

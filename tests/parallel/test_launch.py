@@ -61,14 +61,6 @@ def test_the_log_takes_the_rank_that_joining_gives(tmp_path, capsys):
     assert ("a line" in (tmp_path / "log/rank_2/info.log").read_text(), capsys.readouterr().out) == (True, "")
 
 
-def test_a_log_without_a_console_still_reaches_its_file(tmp_path, monkeypatch):
-    monkeypatch.setattr("sys.stdout", None)
-    with RunLog() as log:
-        log.keep_in(tmp_path)
-        logger.info("a line")
-    assert "a line" in (tmp_path / "log/rank_0/info.log").read_text()
-
-
 @pytest.mark.parametrize(
     ("target", "given", "node", "connect"),
     [("CPU", "", 600, None), ("Ascend", "", 3600, 3600), ("Ascend", "4.5", 5, 120), ("Ascend", "9000", 9000, 7200)],

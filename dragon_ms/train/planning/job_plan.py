@@ -20,6 +20,7 @@ from dragon_ms.parallel.strategy_folder import describe_strategies, strategy_fil
 from dragon_ms.runtime.child import Task
 from dragon_ms.train import folder
 from dragon_ms.train.manifest import build_manifest, write_manifest
+from dragon_ms.train.new_run import check_new_run
 from dragon_ms.train.planning.logs import kept_on_failure
 from dragon_ms.train.planning.settings import with_data_if_present
 from dragon_ms.train.planning.stage import StagePlan, compile_stage, dry_environment
@@ -54,6 +55,8 @@ def make_plan(config: Config) -> Plan:
     layout = Layout.from_config(config)
     if any((config.output_dir / CHECKPOINT_FOLDER).glob("step_*")):  # a run's own files describe its checkpoints
         config = config.replace(output_dir=config.output_dir / "plan")
+    else:
+        check_new_run(config)
     with folder.hold(config, World()), TemporaryDirectory(prefix="dragon_plan_") as scratch:
         draft, partitioned = config.replace(output_dir=Path(scratch)), is_partitioned(config, layout)
         with kept_on_failure(draft.output_dir / _LOGS, config.output_dir / _LOGS):

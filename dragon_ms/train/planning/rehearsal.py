@@ -20,6 +20,7 @@ from dragon_ms.parallel.job import is_partitioned
 from dragon_ms.parallel.layout import Layout
 from dragon_ms.runtime.child import Task
 from dragon_ms.train.metrics import read_metrics
+from dragon_ms.train.new_run import check_new_run
 from dragon_ms.train.planning.settings import fused_kernels, without_data
 from dragon_ms.train.run import run
 
@@ -60,6 +61,7 @@ class Comparison:
 def shrink(config: Config, steps: int) -> Config:
     """The same layout, layers, memory and optimizer around a tiny float32 model."""
     config = without_data(config)
+    check_new_run(config)
     layout, job = Layout.from_config(config), config.to_mapping(stated_only=True)
     chunked = config.training.tbptt_chunk_size is not None
     length = _TOKENS * layout.context * (layout.model if layout.sequence else 1)
@@ -77,9 +79,10 @@ def shrink(config: Config, steps: int) -> Config:
         "runner_config": {"batch_size": min(config.runner_config.batch_size, _ROWS), "max_steps": steps},
         # With the usual eps, Adam would turn rounding errors in tiny gradients into whole steps.
         "optimizer.eps": 1e-3,
-        "parallel.parallel_optimizer_config.parallel_optimizer_threshold": 0,
         "callbacks.CheckpointMonitor.remove_redundancy": config.checkpoint_monitor.remove_redundancy,
     }
+    if layout.optimizer:
+        overrides["parallel.parallel_optimizer_config.parallel_optimizer_threshold"] = 0
     if layout.stages > 1:
         overrides["parallel_config.micro_batch_num"] = min(layout.micro_batches, 2 * layout.stages)
         overrides["parallel.pipeline_config.cache.transport_dtype"] = "auto"
