@@ -11,6 +11,7 @@ from dragon_ms.errors import ConfigError
 from dragon_ms.inference.evaluation import summarise
 from dragon_ms.inference.generation import Generator, show_texts
 from dragon_ms.inference.loading import instantiate, tokenizer_of
+from dragon_ms.model.weights import read_under
 from dragon_ms.parallel import World
 from dragon_ms.runtime.launch import Launch, forget_other_jobs
 from dragon_ms.train.job import check_alone
@@ -72,7 +73,7 @@ def _evaluate(config: Config, source: Source, log: RunLog) -> RunResult:
         from dragon_ms.train.step import make_step
 
         step = make_step(config, config.training_model_settings, world)
-        step.load_weights(source.model.read)
+        step.load_weights(read_under(config.training_model_settings, source.model.settings, source.model.read))
         evaluation = summarise(validation_scores(step, valid), valid.batches(), tokenizer)
     logger.info("%s: %s", source.model.path, evaluation)
     return RunResult(source.model.step, valid_loss=evaluation.loss, checkpoint=source.model.path)
