@@ -3,8 +3,10 @@
 import codecs
 import io
 import math
+import os
 import re
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 from pydantic import (
@@ -18,6 +20,7 @@ from pydantic import (
 )
 
 from dragon_ms.config.credentials import redacted
+from dragon_ms.config.paths import expand_home
 from dragon_ms.config.section import (
     BadKey,
     Count,
@@ -51,7 +54,7 @@ Names = Annotated[tuple[Text, ...], BeforeValidator(lambda value: [value] if isi
 
 _RECORD_KEYS = ("text_fields", "field_separator", "template", "sequence_field")
 _FILE_KEYS = ("format", "encoding", "normalize_newlines", "max_records")
-_HUB_KEYS = ("repo_id", "revision", "token", "train_files", "auto_discover_train_files", "validation_files")
+_HUB_KEYS = ("repo_id", "revision", "token", "train_files", "auto_discover_train_files")
 _SPLIT_PATH_KEYS = ("train_data_path", "valid_data_path", "test_data_path")
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 _MOST_CORPORA = 2**15 - 1
@@ -63,6 +66,10 @@ def known_encoding(name: str) -> str:
         return codecs.lookup(name).name
     except LookupError:
         raise ValueError(f"is {name!r}, which is no known encoding; try utf-8 or cp1252") from None
+
+
+def _under(folder: Path, path: str) -> str:
+    return str(folder / expand_home(path))
 
 
 class TextDataLoader(Section):
@@ -85,9 +92,9 @@ class TextDataLoader(Section):
     cache_dir: OptionalPath = None
     """Folder of downloads and tokenised copies."""
     train_split_ratio: Annotated[float, Field(gt=0, le=1)] | None = None
-    """Share of the tokens that is trained on; the rest validates. Unset: 0.9, or in `eval_dataset` training's."""
+    """Share of the tokens that is trained on; the rest validates. Unset: 0.9, or none of an `eval_dataset`."""
     validation_tokens: Count | None = None
-    """Tokens that a validation scores, where the validation part has as many. Unset: 8,192."""
+    """The most tokens that a validation scores. Unset: four global batches, or all of an `eval_dataset`."""
     seq_length: Count | None = None
     """Tokens in a sample. Unset: the model's."""
     repo_id: str | None = None
@@ -103,7 +110,7 @@ class TextDataLoader(Section):
     auto_discover_train_files: bool = False
     """Without `train_files`, takes the repository's files of that format."""
     validation_files: Names = ()
-    """Files to validate on, in place of `train_split_ratio`."""
+    """Files to validate on, in place of `train_split_ratio`. `local_text` leaves them out of `path`."""
     text_fields: Annotated[Names, Field(min_length=1)] | None = None
     """Fields of a record that are joined into its text. Unset: `text`."""
     field_separator: str = "\n"
@@ -118,6 +125,14 @@ class TextDataLoader(Section):
     @property
     def sample_length(self) -> int | None:
         return self.seq_length
+
+    def under(self, folder: Path) -> "TextDataLoader":
+        changes: dict[str, Any] = {key: folder / path for key in ("path", "cache_dir") if (path := getattr(self, key))}
+        if self.repo_id and (folder / expand_home(self.repo_id)).is_dir():
+            changes["repo_id"] = _under(folder, self.repo_id)
+        if self.source == "local_text":
+            changes["validation_files"] = [_under(folder, file) for file in self.validation_files]
+        return self.replace(**changes)
 
     @field_serializer("url")
     def _redact(self, url: str | None, info: SerializationInfo) -> str | None:
@@ -142,10 +157,10 @@ class TextDataLoader(Section):
     def _unused_by_source(self) -> Iterable[str]:
         unused = ["url"] if self.source != "shakespeare" else []
         if self.source in ("python_docs", "shakespeare"):
-            return [*unused, "path", "documents", *_FILE_KEYS, *_RECORD_KEYS, *_HUB_KEYS]
+            return [*unused, "path", "documents", *_FILE_KEYS, *_RECORD_KEYS, *_HUB_KEYS, "validation_files"]
+        unused += ["train_split_ratio"] if self.validation_files else []
         if self.source == "local_text":
             return [*unused, *_HUB_KEYS, *(_RECORD_KEYS if self.format in (None, "text") else ["documents"])]
-        unused += ["train_split_ratio"] if self.validation_files else []
         return [*unused, "path", "documents", *(_RECORD_KEYS if self.format == "text" else [])]
 
     @model_validator(mode="after")
@@ -187,6 +202,16 @@ def _parse_blend(key: str, entries: tuple[str, ...]) -> Blend:
     return blend
 
 
+def _split_pasted(entries: tuple[str, ...]) -> tuple[str, ...]:
+    """Megatron's `--data-path 0.3 web 0.7 code` as one text. A path with spaces has no weight before every word."""
+    words = entries[0].replace(",", " ").split() if len(entries) == 1 else []
+    is_blend = words and len(words) % 2 == 0 and all(map(_NUMBER.fullmatch, words[::2]))
+    return tuple(words) if is_blend and not os.path.exists(f"{entries[0]}.idx") else entries
+
+
+BlendEntries = Annotated[Names, AfterValidator(_split_pasted)]
+
+
 def _join_numbers(value: Any) -> Any:
     return ", ".join(map(str, value)) if isinstance(value, list | tuple) else value
 
@@ -195,17 +220,17 @@ class MegatronSettings(Section):
     """Megatron's `GPTDataset` settings."""
 
     inert = (
-        *("create_attention_mask", "create_compressed_eod_mask", "eod_pad_length", "compressed_eod_mask_length"),
+        *("create_attention_mask", "eod_pad_length", "compressed_eod_mask_length"),
         *("mmap_bin_files", "num_dataset_builder_threads", "s3_cache_path"),
     )
 
-    data_path: Names | None = None
+    data_path: BlendEntries | None = None
     """Prefixes of `.bin`/`.idx` pairs, or weights and prefixes in turn."""
-    train_data_path: Names | None = None
+    train_data_path: BlendEntries | None = None
     """The same for training alone, in place of `data_path` and `split`."""
-    valid_data_path: Names | None = None
+    valid_data_path: BlendEntries | None = None
     """The same for validation alone."""
-    test_data_path: Names | None = None
+    test_data_path: BlendEntries | None = None
     """The same for the test phase alone."""
     seed: Seed = 1234
     """Seed of the sample order."""
@@ -219,8 +244,10 @@ class MegatronSettings(Section):
     """Restarts positions after each document."""
     reset_attention_mask: bool = False
     """Clears the memory after each document."""
+    create_compressed_eod_mask: bool = False
+    """MindFormers' other way to keep documents apart. Here it is `reset_attention_mask`."""
     eod: int | None = None
-    """Id that ends a document. Unset: the tokenizer's EOS."""
+    """Id that ends a document. Unset: the one that `dragon preprocess` appended, or the tokenizer's EOS."""
     pad: int = -1
     """Id of padding, whose loss is left out; -1 for none."""
     path_to_cache: OptionalPath = None
@@ -244,6 +271,15 @@ class MegatronSettings(Section):
         return list(dict.fromkeys(prefix for blend in blends for prefix in blend.prefixes))
 
     @property
+    def document_switches(self) -> dict[str, bool]:
+        """What acts at each `eod`."""
+        return {
+            "eod_mask_loss": self.eod_mask_loss,
+            "reset_position_ids": self.reset_position_ids,
+            "reset_attention_mask": self.reset_attention_mask or self.create_compressed_eod_mask,
+        }
+
+    @property
     def split_weights(self) -> list[float]:
         parts = re.findall(r"[^\s,/]+", self.split)
         weights = [float(part) if _NUMBER.fullmatch(part) else -1 for part in parts]
@@ -252,7 +288,10 @@ class MegatronSettings(Section):
         return weights + [0.0] * (3 - len(weights))
 
     def unused(self) -> Iterable[str]:
-        return () if self.data_path else ("split",)
+        if not self.data_path:
+            yield "split"
+        if not (any(self.document_switches.values()) or self.pad == self.eod):
+            yield "eod"
 
     @model_validator(mode="after")
     def _check_corpora(self) -> "MegatronSettings":
@@ -276,7 +315,7 @@ class MegatronDataLoader(Section):
     datasets_type: Literal["GPTDataset"] = "GPTDataset"
     """The kind of sample."""
     sizes: tuple[Natural | None, Natural | None, Natural | None] = (None, None, None)
-    """Samples for training, validation and test. Unset: one pass to train on, and 8,192 tokens to validate on."""
+    """Samples for training, validation and test. Unset: pass after pass, and four global batches to validate on."""
     phase: Literal["train", "valid", "test"] = "train"
     """The split that a run reads. An `eval_dataset` reads `valid` in place of `train`, where it has one."""
     config: MegatronSettings
@@ -285,6 +324,20 @@ class MegatronDataLoader(Section):
     @property
     def sample_length(self) -> int | None:
         return self.config.seq_length
+
+    def unused(self) -> Iterable[str]:
+        return () if self.phase == "test" else ("config.test_data_path",)
+
+    def under(self, folder: Path) -> "MegatronDataLoader":
+        config = self.config
+        moved = {prefix: _under(folder, prefix) for prefix in config.prefixes}
+        changes = {
+            key: [moved.get(entry.strip(), entry) for entry in entries]
+            for key in ("data_path", *_SPLIT_PATH_KEYS)
+            if (entries := getattr(config, key))
+        }
+        cache = config.path_to_cache and folder / config.path_to_cache
+        return self.replace(config=config.replace(**changes, path_to_cache=cache))
 
 
 class MockDataLoader(Section):
@@ -316,9 +369,9 @@ class DatasetSettings(Section):
     inert = (
         *("input_columns", "output_columns", "construct_args_key", "num_parallel_workers", "python_multiprocessing"),
         *("numa_enable", "batch_size", "seed", "auto_tune", "profile", "filepath_prefix", "autotune_per_step"),
+        "drop_remainder",  # batches have one shape, and a validation masks the rows that fill its last
     )
     refused: ClassVar = {
-        "drop_remainder": Refused("a short last batch", (True,)),
         "repeat": Refused("repeats within an epoch (raise runner_config.epochs)", (1,)),
     }
 
@@ -326,3 +379,8 @@ class DatasetSettings(Section):
     """The source and how it is read."""
     prefetch_size: Natural = 2
     """Batches prepared ahead of the step."""
+
+    def under(self, folder: Path) -> "DatasetSettings":
+        """The same, with relative paths taken from `folder`."""
+        loader = self.data_loader
+        return self if isinstance(loader, MockDataLoader) else self.replace(data_loader=loader.under(folder))

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
+from dragon_ms.data.cache import digest
 from dragon_ms.data.samples import Batch, Samples
 from dragon_ms.errors import DataError
 
@@ -28,7 +29,7 @@ class TrainBatches:
         if self._groups == 0:
             raise DataError(
                 f"The training data has {len(samples)} samples, fewer than one global batch of {batch_size}. "
-                "Raise data_loader.sizes (size for mock data), add data, or lower the batch size."
+                "Raise data_loader.size, or lower the batch size."
             )
         self.steps_per_epoch = self._groups * self.steps_per_stream
         self._open_streams: tuple[list[int], Batch] = ([], {})
@@ -64,6 +65,11 @@ class ValidationBatches:
             batch = self.samples.take(numbers % len(self.samples))
             batch["loss_mask"][numbers >= len(self.samples)] = 0
             yield batch
+
+    @property
+    def fingerprint(self) -> str:
+        """Of the held-out tokens, however many of them are scored."""
+        return digest([span.identity for span in self.samples.spans()])
 
     @property
     def tokens(self) -> int:

@@ -8,7 +8,7 @@ from dragon_ms.data.cache import Cache
 from dragon_ms.data.gather import Gatherer
 from dragon_ms.data.index_loops import blend
 from dragon_ms.data.packed import PackedSamples, check_index_fits
-from dragon_ms.data.samples import CorpusShare, Samples
+from dragon_ms.data.samples import CorpusShare, Samples, Span
 
 _BYTES_A_SAMPLE = 10  # an int16 for its corpus, and an int64 for its number there
 
@@ -19,22 +19,39 @@ def normalize(weights: Sequence[float]) -> list[float]:
 
 
 class BlendedSamples(Samples):
-    def __init__(self, parts: Sequence[PackedSamples], weights: Sequence[float], length: int, cache: Cache) -> None:
-        super().__init__(parts[0].rules, length)
+    """The interleaving of `length` samples. In `rounds` after the first it comes again, and the parts go on."""
+
+    def __init__(
+        self,
+        parts: Sequence[PackedSamples],
+        weights: Sequence[float],
+        length: int,
+        cache: Cache,
+        limits: Sequence[int] | None = None,
+        rounds: int = 1,
+    ) -> None:
+        """`limits` are the most samples that a round takes of each part; unset, all."""
+        super().__init__(parts[0].rules, length * rounds)
         self._parts, self._shares = parts, normalize(weights)
         self._gatherer = Gatherer([part.packed for part in parts], self.rules)
-        limits = [len(part) for part in parts]
+        limits = limits or [len(part) for part in parts]
+        self._limits = np.array(limits, np.int64)
 
         def build() -> dict[str, np.ndarray]:
             check_index_fits(length, _BYTES_A_SAMPLE * length)
-            corpus, number = blend(np.array(self._shares), np.array(limits), length)
+            corpus, number = blend(np.array(self._shares), self._limits, length)
             return {"corpus": corpus, "number": number.astype(np.min_scalar_type(max(limits)))}
 
         index = cache.arrays("blends", [self._shares, limits, length], build)
         self.corpus_of_sample, self._number_in_corpus = index["corpus"], index["number"]
 
     def tokens(self, numbers: np.ndarray) -> np.ndarray:
-        return self._gatherer.rows(self.corpus_of_sample[numbers], self._number_in_corpus[numbers])
+        rounds, places = np.divmod(numbers, len(self.corpus_of_sample))
+        corpora = self.corpus_of_sample[places]
+        return self._gatherer.rows(corpora, rounds * self._limits[corpora] + self._number_in_corpus[places].astype(int))
+
+    def spans(self) -> list[Span]:
+        return [span for part in self._parts for span in part.spans()]
 
     def corpus_shares(self) -> list[CorpusShare]:
         return [

@@ -21,6 +21,7 @@ from filelock import FileLock
 
 from dragon_ms.config.paths import expand_home
 from dragon_ms.data.mapped import map_array
+from dragon_ms.durable import staged
 from dragon_ms.errors import DataError
 
 logger = logging.getLogger(__name__)
@@ -128,17 +129,10 @@ def _build_once(entry: Path, build: Callable[[Path], Any]) -> None:
     with FileLock(f"{entry}.lock"):
         if _is_whole(entry):
             return
-        partial = entry.with_suffix(".partial")
-        for leftover in (partial, entry):
+        for leftover in (entry, *entry.parent.glob(f".{entry.name}.*.partial")):
             shutil.rmtree(leftover, ignore_errors=True)
-        partial.mkdir()
-        try:
-            build(partial)
-            sizes = {file.name: file.stat().st_size for file in partial.iterdir()}
-            (partial / _LISTING).write_text(json.dumps(sizes))
-            for file in partial.iterdir():
-                with file.open("rb") as stream:
-                    os.fsync(stream.fileno())
-            partial.rename(entry)
-        finally:
-            shutil.rmtree(partial, ignore_errors=True)
+        with staged(entry) as draft:
+            draft.mkdir()
+            build(draft)
+            sizes = {file.name: file.stat().st_size for file in draft.iterdir()}
+            (draft / _LISTING).write_text(json.dumps(sizes))

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from dragon_ms.data.cache import Cache
-from dragon_ms.data.indexed import IndexedCorpus, Survey, strip_extension, tokenizer_folder
+from dragon_ms.data.indexed import IndexedCorpus, Survey, corpus_file, strip_extension, tokenizer_folder
 from dragon_ms.data.tokenizers import ByteTokenizer, PretokenizedTokenizer, Tokenizer, load_tokenizer
 
 _SAMPLE_TOKENS = 128
@@ -15,7 +15,7 @@ _SAMPLE_IDS = 32
 
 def is_indexed_dataset(path: str | Path) -> bool:
     """Whether `path` is a corpus's prefix or one of its files, whole or not."""
-    return any(Path(f"{strip_extension(path)}{extension}").is_file() for extension in (".bin", ".idx"))
+    return any(corpus_file(strip_extension(path), extension).is_file() for extension in (".bin", ".idx"))
 
 
 def describe_dataset(path: str | Path, tokenizer: Tokenizer | None = None) -> dict[str, Any]:

@@ -61,7 +61,9 @@ class Repository:
         folder = expand_home(self._name)
         self.folder = folder if folder.is_dir() else None
         self.discovers = settings.auto_discover_train_files and not settings.train_files
-        self.train_patterns = ("train.jsonl",) if settings.train_files is None else settings.train_files
+        self.train_patterns = settings.train_files or ()
+        if settings.train_files is None and not self.discovers:
+            self.train_patterns = ("train.jsonl",)
 
     def train_files(self) -> Iterator[Path]:
         return map(self._fetch, self._discover() if self.discovers else self._expand(self.train_patterns))

@@ -10,7 +10,7 @@ from dragon_ms.data.native_calls import native_function
 class Shuffler:
     """Shuffles exactly as `numpy.random.RandomState(seed)` does, which Megatron's sample order rests on."""
 
-    def __init__(self, seed: int) -> None:
+    def __init__(self, seed: int | list[int]) -> None:
         self._bits = np.random.MT19937()
         self._legacy = np.random.RandomState(self._bits)
         self._legacy.seed(seed)

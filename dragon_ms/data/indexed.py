@@ -6,6 +6,7 @@ first sequence and the count of sequences (int64). Everything is little-endian.
 
 import hashlib
 import json
+import os
 import shlex
 import struct
 from dataclasses import asdict, dataclass
@@ -34,7 +35,15 @@ _QUICK_SURVEY_BYTES = 1 << 23
 def strip_extension(path: str | Path) -> Path:
     """The prefix of a corpus that may be named by either of its files."""
     path = expand_home(path)
-    return path.with_suffix("") if path.suffix in (".bin", ".idx") and not Path(f"{path}.idx").exists() else path
+    return (
+        path.with_suffix("") if path.suffix.lower() in (".bin", ".idx") and not Path(f"{path}.idx").exists() else path
+    )
+
+
+def corpus_file(prefix: Path, extension: str) -> Path:
+    """`P.bin` or `P.idx`, whose extension may be in capitals."""
+    usual, capitals = Path(f"{prefix}{extension}"), Path(f"{prefix}{extension.upper()}")
+    return capitals if os.path.exists(capitals) and not os.path.exists(usual) else usual
 
 
 def tokenizer_folder(prefix: str | Path) -> Path:
@@ -70,7 +79,7 @@ class IndexedCorpus:
 
     def __init__(self, prefix: str | Path) -> None:
         self.prefix = strip_extension(prefix)
-        self.bin_path, self.idx_path = Path(f"{self.prefix}.bin"), Path(f"{self.prefix}.idx")
+        self.bin_path, self.idx_path = corpus_file(self.prefix, ".bin"), corpus_file(self.prefix, ".idx")
         self._index = index = self._map(self.idx_path)
         self.dtype, sequences, document_entries = self._read_header()
         self.lengths = np.frombuffer(index, "<i4", sequences, HEADER.size)
@@ -168,6 +177,11 @@ class IndexedCorpus:
 
     def _advice(self) -> str:
         folder = self.prefix if self.prefix.is_dir() else self.prefix.parent
+        # Megatron's own script adds this to the prefix that it is given, and ours does not.
+        plain = str(self.prefix).removesuffix("_text_document")
+        for meant in (plain, f"{plain}_text_document"):
+            if meant != str(self.prefix) and Path(f"{meant}.idx").exists():
+                return f"Did you mean the prefix {meant}?"
         others = sorted(str(file.with_suffix("")) for file in folder.glob("*.idx") if file != self.idx_path)
         listing = f"Corpora in that folder: {', '.join(others[:5])}.\n" if others else ""
         prefix = shlex.quote(str(self.prefix / "corpus" if self.prefix.is_dir() else self.prefix))

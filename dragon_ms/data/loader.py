@@ -7,7 +7,7 @@ from dragon_ms.data.samples import Samples
 
 Phase = Literal["train", "valid", "test"]
 PHASES: tuple[Phase, ...] = get_args(Phase)
-VALIDATION_TOKENS = 8192
+LEAST_VALIDATION_TOKENS = 8192
 
 
 class Loader(ABC):
@@ -20,13 +20,17 @@ class Loader(ABC):
         """Training samples of up to `length` tokens, a multiple of the window, for batches of `rows`."""
 
     @abstractmethod
-    def validation(self, is_override: bool) -> Samples | None:
+    def validation(self, is_override: bool, default_tokens: int) -> Samples | None:
         """What a run validates on. All of an `eval_dataset` is held out, so it may offer more than its own split."""
 
     @abstractmethod
     def identity(self) -> dict[str, Any]:
         """All that the training samples depend on, under names that a user knows. It holds no paths."""
 
-    def training(self) -> Samples:
-        """The samples of one epoch of a run."""
+    def holds_streams(self, length: int, rows: int) -> bool:
+        """Whether there is training data for `rows` different streams of `length` tokens."""
+        return True
+
+    def training(self, rows: int) -> Samples:
+        """The samples that a run reads in batches of `rows`."""
         return self.samples("train")

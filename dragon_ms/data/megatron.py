@@ -1,21 +1,24 @@
-"""`BlendedMegatronDatasetDataLoader`: the samples of megatron-core's `GPTDataset`, in its order."""
+"""`BlendedMegatronDatasetDataLoader`: the corpora of each phase, opened and checked."""
 
 import itertools
 import logging
 import math
+from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-import numpy as np
-
 from dragon_ms.config.data import Blend, MegatronDataLoader
-from dragon_ms.data.blend import BlendedSamples, normalize
+from dragon_ms.data.blend import normalize
 from dragon_ms.data.cache import Cache
+from dragon_ms.data.corpus_vocabulary import common_ending, corpus_eod, eod_fault
 from dragon_ms.data.indexed import IndexedCorpus, Survey
-from dragon_ms.data.loader import PHASES, VALIDATION_TOKENS, Loader, Phase
-from dragon_ms.data.packed import PackedSamples, Packing
-from dragon_ms.data.samples import PADDING, CorpusShare, SampleRules, Samples
+from dragon_ms.data.loader import PHASES, Loader, Phase
+from dragon_ms.data.orders import CorpusPart, EndlessSamples, FirstSamples, Mixture
+from dragon_ms.data.packed import Packing
+from dragon_ms.data.samples import PADDING, SampleRules, Samples
+from dragon_ms.data.tokenizers import Tokenizer
 from dragon_ms.errors import ConfigError, DataError
 
 logger = logging.getLogger(__name__)
@@ -23,51 +26,57 @@ logger = logging.getLogger(__name__)
 
 class MegatronLoader(Loader):
     def __init__(
-        self, settings: MegatronDataLoader, seq_length: int, vocab_size: int | None, eos_id: int | None = None
+        self,
+        settings: MegatronDataLoader,
+        seq_length: int,
+        vocab_size: int | None,
+        tokenizer: Tokenizer | None = None,
+        saved_identity: Mapping[str, Any] | None = None,
     ) -> None:
+        """`saved_identity` is that of a run to resume, which keeps the `eod` that it began with."""
         self._config = config = settings.config
-        self._phase = settings.phase
+        self._phase, self._tokenizer = settings.phase, tokenizer
         self._sizes = dict(zip(PHASES, settings.sizes, strict=True))
         self._cache = Cache(config.path_to_cache)
         self._opened: dict[str, tuple[IndexedCorpus, Survey]] = {}
-        eod = config.eod if config.eod is not None and config.eod >= 0 else eos_id
-        switches = {
-            key: getattr(config, key) for key in ("eod_mask_loss", "reset_position_ids", "reset_attention_mask")
-        }
-        if eod is None and any(switches.values()):
-            key = next(key for key in switches if switches[key])
-            raise ConfigError(f"data_loader.config.{key} needs the id that ends a document; set data_loader.config.eod")
-        if eod is not None and vocab_size and eod >= vocab_size and any(switches.values()):
-            logger.warning(
-                "data_loader.config.eod is %d, outside the vocabulary of %d ids, so no document ever ends and %s will "
-                "do nothing. Set eod to the id that ends the corpus's documents",
-                *(eod, vocab_size, ", ".join(key for key in switches if switches[key])),
-            )
+        saved, switches = saved_identity or {}, config.document_switches
+        self._switched_on = ", ".join(key for key in switches if switches[key])
+        eod = self._eod(saved.get("eod"))
+        self._keeps_eod = saved.items() >= {"eod": eod, **switches}.items()
         pad = config.pad
-        if pad == eod:
+        if pad == eod != PADDING:
             logger.warning("pad and eod are both %d, so, as in megatron-core, no token counts as padding", pad)
             pad = PADDING
-        self._rules = SampleRules(seq_length, vocab_size, -1 if eod is None else eod, pad, **switches)
+        self._rules = SampleRules(seq_length, vocab_size, eod, pad, **switches)
 
     def samples(self, phase: Phase) -> Samples:
-        return self._build(phase, self._sizes[phase], self._rules)
+        mixture = self._mixture(phase, self._rules)
+        if size := self._sizes[phase]:
+            return mixture.as_megatron(size)
+        return mixture.pass_by_pass(1)
 
-    def training(self) -> Samples:
-        return self._exactly(self._phase, self._sizes[self._phase] or None, self._rules)
+    def training(self, rows: int) -> Samples:
+        return self._training(self._sizes[self._phase], rows, self._rules)
 
     def streams(self, length: int, rows: int) -> Samples:
         windows, size = length // self._rules.seq_length, self._sizes[self._phase]
         count = math.ceil(size / windows / rows) * rows if size else None
-        return self._exactly(self._phase, count, replace(self._rules, seq_length=length))
+        return self._training(count, rows, replace(self._rules, seq_length=length))
 
-    def validation(self, is_override: bool) -> Samples | None:
+    def holds_streams(self, length: int, rows: int) -> bool:
+        mixture = self._mixture(self._phase, replace(self._rules, seq_length=length))
+        return mixture.epoch_length >= rows and (mixture.is_weighted or all(mixture.lengths))
+
+    def validation(self, is_override: bool, default_tokens: int) -> Samples | None:
         phase: Phase = "valid"
         if is_override and (self._phase != "train" or not self._has("valid")):
             phase = self._phase
         elif not self._has("valid"):
             return None
-        size = self._sizes[phase] or math.ceil(VALIDATION_TOKENS / self._rules.seq_length)
-        return self._exactly(phase, size, self._rules)
+        if size := self._sizes[phase]:
+            return FirstSamples(self._mixture(phase, self._rules).as_megatron(size), size)
+        mixture = self._mixture(phase, self._rules, drops_empty=True)
+        return mixture.at_most_once(math.ceil(default_tokens / self._rules.seq_length))
 
     def identity(self) -> dict[str, Any]:
         blend, rules = self._blend(self._phase), self._rules
@@ -81,65 +90,96 @@ class MegatronLoader(Loader):
             **{key: value for key, value in vars(rules).items() if key != "vocab_size"},
         }
 
-    def _exactly(self, phase: Phase, size: int | None, rules: SampleRules) -> Samples:
-        """Megatron builds a few more samples than it is asked for, and its trainers never read them."""
-        samples = self._build(phase, size, rules)
-        return _FirstSamples(samples, size) if size and size < len(samples) else samples
+    def _eod(self, saved: int | None) -> int:
+        config = self._config
+        own = corpus_eod(config.prefixes) if self._switched_on else None
+        stated = config.eod if config.eod is not None and config.eod >= 0 else None
+        choices = (stated, saved, own, self._tokenizer.eos_id if self._tokenizer else None)
+        eod = next((choice for choice in choices if choice is not None), -1)
+        if eod < 0 and self._switched_on:
+            ending = common_ending(IndexedCorpus(config.prefixes[0]))
+            hint = "" if ending is None else f". Those of {config.prefixes[0]} all end with {ending}"
+            raise ConfigError(
+                f"data_loader.config.{self._switched_on} needs the id that ends a document; "
+                f"set data_loader.config.eod{hint}"
+            )
+        return eod
 
-    def _build(self, phase: Phase, size: int | None, rules: SampleRules) -> Samples:
+    def _training(self, size: int | None, rows: int, rules: SampleRules) -> Samples:
+        mixture = self._mixture(self._phase, rules)
+        # Megatron builds a few more samples than it is asked for, and its trainers never read them.
+        stated = FirstSamples(mixture.as_megatron(size), size) if size else None
+        if (count := mixture.epoch_length if stated is None else len(stated)) >= rows:
+            return stated or EndlessSamples(mixture, rows)
+        names = ", ".join(str(part.corpus.prefix) for part in mixture.parts[:5])
+        needs_weights = "give the corpora weights and " if len(mixture.parts) > 1 and not mixture.weights else ""
+        raise DataError(
+            f"The training data ({names}) has {count:,} samples, fewer than one global batch of {rows:,}, which takes "
+            f"{rows * rules.seq_length:,} tokens. Add data, or lower the batch size or seq_length. To repeat the data "
+            f"as often as it takes, {needs_weights}set data_loader.sizes[{PHASES.index(self._phase)}] to the samples "
+            f"of the whole run: its steps x {rows:,}."
+        )
+
+    def _mixture(self, phase: Phase, rules: SampleRules, drops_empty: bool = False) -> Mixture:
+        """Has each corpus once. Listed twice, or beside a copy, it would give the same samples twice in a row."""
         prefixes, weights = self._blend(phase)
-        if len(prefixes) == 1 and (weights is None or size is None or not self._config.data_path):
-            return self._pack(prefixes[0], phase, size, rules)
-        if weights is None:
-            parts = [self._pack(prefix, phase, None, rules) for prefix in prefixes]
-            lengths = [len(part) for part in parts]
-            return BlendedSamples(
-                parts, lengths, sum(lengths) if size is None else min(size, sum(lengths)), self._cache
-            )
-        if size is None:
-            size = sum(self._packing(prefix, phase, None, rules).samples for prefix in prefixes)
-        shares = normalize(weights)
-        targets = [math.ceil(size * share) for share in shares]
-        surplus = 1 + self._config.mid_level_dataset_surplus
-        parts = [
-            self._pack(prefix, phase, math.ceil(target * surplus), rules)
-            for prefix, target in zip(prefixes, targets, strict=True)
-        ]
-        return BlendedSamples(parts, shares, sum(targets), self._cache)
+        parts: dict[str, CorpusPart] = {}
+        summed: dict[str, float] = defaultdict(float)
+        for prefix, weight in zip(prefixes, weights or itertools.repeat(0), strict=False):
+            part = self._part(prefix, phase, rules)
+            parts.setdefault(part.digest, part)
+            summed[part.digest] += weight
+        # A small corpus's share may round to no sequence, which is no reason to leave the others unscored.
+        usable = [part for part in parts.values() if part.packing.tokens > 1] if drops_empty else []
+        kept = usable or list(parts.values())
+        for corpus, _, packing in kept:
+            if not packing.tokens:
+                raise DataError(f"The {phase} part of {corpus.prefix} has no tokens. {self._why_empty(corpus, phase)}")
+        # megatron-core passes over the weight of a phase's only corpus, unless that stands in data_path.
+        has_weights = weights and (len(kept) > 1 or self._config.data_path)
+        kept_weights = [summed[part.digest] for part in kept] if has_weights else None
+        return Mixture(kept, kept_weights, self._config.mid_level_dataset_surplus, rules, self._cache)
 
-    def _pack(self, prefix: str, phase: Phase, wanted: int | None, rules: SampleRules) -> PackedSamples:
-        corpus, survey = self._open(prefix)
-        for token in (survey.largest_id, survey.smallest_id):
-            rules.check_id(token, corpus.prefix)
-        packing = self._packing(prefix, phase, wanted, rules)
-        if wanted is None and packing.samples == 0:
-            raise DataError(
-                f"The {phase} part of {corpus.prefix} has {packing.tokens:,} tokens, too few for one sample of "
-                f"{rules.seq_length:,}. Give the corpora weights and set sizes, so that they are repeated."
-            )
-        return PackedSamples(corpus, survey.digest, packing, rules, self._cache)
-
-    def _packing(self, prefix: str, phase: Phase, wanted: int | None, rules: SampleRules) -> Packing:
-        corpus, config = self._open(prefix)[0], self._config
+    def _part(self, prefix: str, phase: Phase, rules: SampleRules) -> CorpusPart:
+        (corpus, survey), config = self._open(prefix), self._config
         first, end = (round(border * len(corpus)) for border in self._share_of_sequences(phase))
         tokens = corpus.first_token(end) - corpus.first_token(first)
-        if tokens == 0:
-            mend = "Rebuild it from more text."
-            if len(corpus.tokens):
-                mend = (
-                    f"split: {config.split!r} divides whole sequences, and the corpus has {len(corpus):,}. "
-                    "Change split, or preprocess with --documents paragraphs."
-                )
-            raise DataError(f"The {phase} part of {corpus.prefix} has no tokens. {mend}")
         extra_token = int(config.add_extra_token_to_sequence)
         keep_partial = phase == "valid" and not config.drop_last_partial_validation_sequence
-        return Packing(first, end, tokens, rules.seq_length, wanted, config.seed, extra_token, keep_partial)
+        packing = Packing(first, end, tokens, rules.seq_length, None, config.seed, extra_token, keep_partial)
+        return CorpusPart(corpus, survey.digest, packing)
+
+    def _why_empty(self, corpus: IndexedCorpus, phase: Phase) -> str:
+        start, end = self._share_of_sequences(phase)
+        if not len(corpus.tokens):
+            return "Rebuild it from more text."
+        without = " To train without validation, set do_eval: false." if phase == "valid" else ""
+        return (
+            f"split: {self._config.split!r} divides whole documents, and the corpus has {len(corpus):,}, so a share "
+            f"of {100 * (end - start):.3g}% is none. A plain text file is one document, unless it is preprocessed "
+            f"with --documents paragraphs or --documents lines: do that, or raise the share.{without}"
+        )
 
     def _open(self, prefix: str) -> tuple[IndexedCorpus, Survey]:
         if prefix not in self._opened:
             corpus = IndexedCorpus(prefix)
-            self._opened[prefix] = corpus, corpus.survey(self._cache)
+            survey = corpus.survey(self._cache)
+            for token in (survey.largest_id, survey.smallest_id):
+                self._rules.check_id(token, corpus.prefix)
+            if self._switched_on:
+                self._check_eod(corpus)
+            self._opened[prefix] = corpus, survey
         return self._opened[prefix]
+
+    def _check_eod(self, corpus: IndexedCorpus) -> None:
+        if fault := eod_fault(corpus, self._rules.eod, self._rules.pad, self._tokenizer):
+            message = (
+                f"{self._switched_on} cannot find the documents: "
+                f"data_loader.config.eod is {self._rules.eod}, but {fault}."
+            )
+            if not self._keeps_eod:
+                raise DataError(message)
+            logger.warning("%s That takes a new run: this one goes on as it began.", message)
 
     def _has(self, phase: Phase) -> bool:
         start, end = self._share_of_sequences(phase)
@@ -159,15 +199,3 @@ class MegatronLoader(Loader):
     @cached_property
     def _borders(self) -> list[float]:
         return [0.0, *itertools.accumulate(normalize(self._config.split_weights))]
-
-
-class _FirstSamples(Samples):
-    def __init__(self, samples: Samples, length: int) -> None:
-        super().__init__(samples.rules, length)
-        self._samples = samples
-
-    def tokens(self, numbers: np.ndarray) -> np.ndarray:
-        return self._samples.tokens(numbers)
-
-    def corpus_shares(self) -> list[CorpusShare]:
-        return self._samples.corpus_shares()

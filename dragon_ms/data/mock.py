@@ -41,7 +41,7 @@ class MockLoader(Loader):
         count = max(self._size * self._rules.seq_length // length, rows)
         return MockSamples(replace(self._rules, seq_length=length), count, self._seed, "train")
 
-    def validation(self, is_override: bool) -> Samples:
+    def validation(self, is_override: bool, default_tokens: int) -> Samples:
         return MockSamples(self._rules, self._size if is_override else _HELD_OUT_SAMPLES, self._seed, "valid")
 
     def identity(self) -> dict[str, Any]:

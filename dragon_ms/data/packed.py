@@ -1,6 +1,8 @@
 """Megatron's samples of one corpus: shuffled sequences laid end to end, cut at equal steps, and shuffled again."""
 
-from dataclasses import asdict, dataclass
+import itertools
+from dataclasses import asdict, dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -8,12 +10,13 @@ from dragon_ms.data.cache import Cache
 from dragon_ms.data.gather import Gatherer, PackedCorpus
 from dragon_ms.data.index_loops import Shuffler
 from dragon_ms.data.indexed import IndexedCorpus
-from dragon_ms.data.samples import CorpusShare, SampleRules, Samples
+from dragon_ms.data.samples import CorpusShare, SampleRules, Samples, Span
 from dragon_ms.errors import DataError
 from dragon_ms.model.capacity import machine_bytes
 
 _PLACES_AT_ONCE = 1 << 16
 _WHOLE_LAST_EPOCH = 0.8
+_QUICK_INDEX = 1 << 14  # entries; fewer are built sooner than a cache entry is written
 
 
 @dataclass(frozen=True)
@@ -31,16 +34,28 @@ class Packing:
     extra_token: int = 1
     """1 where a sample's last label is read from the corpus; 0 where it is padding."""
     keep_partial_sample: bool = False
+    later_passes: int = 0
+    """Passes over the corpus after Megatron's epochs. Each is shuffled alone, so more of them move no sample."""
+
+    @property
+    def sequences(self) -> int:
+        return self.end_sequence - self.first_sequence
 
     @property
     def epochs(self) -> int:
         return max(1, -(-((self.wanted or 0) * self.seq_length + self.extra_token) // self.tokens))
 
     @property
+    def places(self) -> int:
+        """Sequences in all the passes."""
+        return self.sequences * (self.epochs + self.later_passes)
+
+    @property
     def samples(self) -> int:
+        passes = self.epochs + self.later_passes
         if self.keep_partial_sample:
-            return -(-(self.epochs * self.tokens - self.extra_token) // self.seq_length)
-        return self.whole_samples(self.epochs)
+            return -(-(passes * self.tokens - self.extra_token) // self.seq_length)
+        return self.whole_samples(passes)
 
     def whole_samples(self, epochs: int) -> int:
         return (epochs * self.tokens - self.extra_token) // self.seq_length
@@ -52,38 +67,69 @@ class Packing:
             return False
         return self.wanted - self.whole_samples(self.epochs - 1) < int(_WHOLE_LAST_EPOCH * self.whole_samples(1))
 
+    def pass_by_pass(self, samples: int) -> "Packing":
+        """At least `samples`, which reach the corpus's end before any of it comes again.
+
+        They open with Megatron's own order, unless that shuffles several epochs into each other.
+        """
+        opening = self if self.epochs == 2 and self.separates_last_epoch else replace(self, wanted=None)
+        passes = opening.epochs if samples <= opening.samples else replace(self, wanted=samples).epochs
+        return replace(opening, later_passes=passes - opening.epochs)
+
 
 class PackedSamples(Samples):
     def __init__(
         self, corpus: IndexedCorpus, corpus_digest: str, packing: Packing, rules: SampleRules, cache: Cache
     ) -> None:
         super().__init__(rules, packing.samples)
-        index = cache.arrays("samples", [corpus_digest, asdict(packing)], lambda: build_index(corpus.lengths, packing))
+        build = partial(build_index, corpus.lengths, packing)
+        is_quick = packing.places + packing.samples <= _QUICK_INDEX
+        index = build() if is_quick else cache.arrays("samples", [corpus_digest, asdict(packing)], build)
         self.packed = PackedCorpus(corpus, rules.seq_length + packing.extra_token, **index)
-        self._gatherer, self._token_count = Gatherer([self.packed], rules), packing.tokens
+        self._gatherer, start = Gatherer([self.packed], rules), corpus.first_token(packing.first_sequence)
+        self._span = Span(str(corpus.prefix), corpus_digest, start, corpus.tokens[start : start + packing.tokens])
 
     def tokens(self, numbers: np.ndarray) -> np.ndarray:
         return self._gatherer.rows(np.zeros_like(numbers), numbers)
 
     def corpus_shares(self) -> list[CorpusShare]:
-        return [CorpusShare(str(self.packed.corpus.prefix), 1.0, self._token_count)]
+        return [CorpusShare(self._span.name, 1.0, len(self._span.tokens))]
+
+    def spans(self) -> list[Span]:
+        return [self._span]
 
 
 def build_index(lengths: np.ndarray, packing: Packing) -> dict[str, np.ndarray]:
     """`order`: the sequences of all epochs. `starts`: where each sample begins in it. `shuffle`: the samples' order."""
-    places = (packing.end_sequence - packing.first_sequence) * packing.epochs
+    passes, places = packing.epochs + packing.later_passes, packing.places
     bytes_a_sample = _smallest_index_type(packing.samples).itemsize + 2 * _smallest_index_type(places).itemsize
     check_index_fits(packing.samples, np.dtype(np.uint32).itemsize * places + bytes_a_sample * packing.samples)
-    order = np.tile(np.arange(packing.first_sequence, packing.end_sequence, dtype=np.uint32), packing.epochs)
+    order = np.tile(np.arange(packing.first_sequence, packing.end_sequence, dtype=np.uint32), passes)
     shuffle = np.arange(packing.samples, dtype=_smallest_index_type(packing.samples))
+    _shuffle_epochs(order, shuffle, replace(packing, later_passes=0))
+    _shuffle_later_passes(order, shuffle, packing)
+    return {"order": order, "starts": _sample_starts(np.array(lengths), order, packing), "shuffle": shuffle}
+
+
+def _shuffle_epochs(order: np.ndarray, shuffle: np.ndarray, packing: Packing) -> None:
+    order, shuffle = order[: packing.sequences * packing.epochs], shuffle[: packing.samples]
     order_cut, shuffle_cut = len(order), len(shuffle)
     if packing.separates_last_epoch:
-        order_cut -= packing.end_sequence - packing.first_sequence
+        order_cut -= packing.sequences
         shuffle_cut = packing.whole_samples(packing.epochs - 1)
     shuffler = Shuffler(packing.seed)
     for part in (order[:order_cut], order[order_cut:], shuffle[:shuffle_cut], shuffle[shuffle_cut:]):
         shuffler.shuffle(part)
-    return {"order": order, "starts": _sample_starts(np.array(lengths), order, packing), "shuffle": shuffle}
+
+
+def _shuffle_later_passes(order: np.ndarray, shuffle: np.ndarray, packing: Packing) -> None:
+    """A pass's first sample stays first: it holds the tokens that were too few for a sample in the pass before."""
+    shuffler, passes = Shuffler([packing.seed, 1]), range(packing.epochs, packing.epochs + packing.later_passes + 1)
+    for done, following in itertools.pairwise(passes):
+        sequences = order[done * packing.sequences : following * packing.sequences]
+        for part in (sequences, shuffle[packing.whole_samples(done) + 1 : packing.whole_samples(following)]):
+            if len(part) > 1:
+                shuffler.shuffle(part)
 
 
 def check_index_fits(samples: int, needed_bytes: int) -> None:

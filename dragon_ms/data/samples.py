@@ -84,6 +84,24 @@ class CorpusShare(NamedTuple):
     tokens: int
 
 
+class Span(NamedTuple):
+    """The run of a corpus's tokens that samples are cut from."""
+
+    name: str
+    digest: str
+    """Of the whole corpus."""
+    start: int
+    tokens: np.ndarray
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.tokens)
+
+    @property
+    def identity(self) -> tuple[str, int, int]:
+        return self.digest, self.start, self.end
+
+
 class Samples(ABC):
     """A sequence of samples, each a pure function of its number."""
 
@@ -101,6 +119,10 @@ class Samples(ABC):
     @abstractmethod
     def corpus_shares(self) -> list[CorpusShare]:
         """The corpora that the samples come from."""
+
+    def spans(self) -> list[Span]:
+        """The stored tokens that the samples come from."""
+        return []
 
     def take(self, numbers: np.ndarray) -> Batch:
         return self.rules.batch(self.tokens(np.asarray(numbers, np.int64)))

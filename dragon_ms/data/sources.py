@@ -1,5 +1,6 @@
 """Where a `TextDataLoader` finds its files, and the rules by which they become documents."""
 
+import fnmatch
 import hashlib
 import itertools
 import shutil
@@ -36,6 +37,8 @@ class Source:
     max_records: int | None = None
     splits_by_document: bool = False
     """Documents end with EOS, and none is divided between training and validation."""
+    in_both: tuple[str, ...] = ()
+    """Validation files that training reads too."""
 
     @property
     def key(self) -> list[Any]:
@@ -44,6 +47,13 @@ class Source:
     def chunks(self, validation: bool = False) -> Iterator[Chunk]:
         files = (self.validation_files or list)() if validation else self.train_files()
         return read_chunks(files, self.options, self.rules, self.max_records)
+
+    def check_files_held_out(self) -> None:
+        if self.in_both:
+            raise DataError(
+                f"The validation data overlaps the training data: {self.in_both[0]} of {self.name} is in "
+                "validation_files, and is trained on too. Narrow train_files, or validate on other files."
+            )
 
     def texts(self) -> Iterator[str]:
         return read_texts(itertools.chain(self.chunks(), self.chunks(validation=True)), self.rules)
@@ -76,6 +86,11 @@ def _local_text(settings: TextDataLoader) -> Source:
     if settings.format is None:
         _refuse_records(files)
     source = _of_files(str(settings.path), files)
+    if held_out := list_files(settings.validation_files, file_format):
+        excluded = {file.resolve() for file in held_out}
+        if not (files := [file for file in files if file.resolve() not in excluded]):
+            raise DataError(f"validation_files holds all of {settings.path}, so nothing is left to train on.")
+        source = Source(source.name, [_contents_key(files), _contents_key(held_out)], lambda: files, lambda: held_out)
     options = ReadOptions(file_format, settings.documents, settings.encoding, settings.normalize_newlines)
     source = replace(source, options=options, max_records=settings.max_records)
     if file_format != "text":
@@ -117,6 +132,11 @@ def _hub(settings: TextDataLoader) -> Source:
         options=ReadOptions(repository.format, "lines", settings.encoding, settings.normalize_newlines),
         rules=_record_rules(settings),
         max_records=settings.max_records,
+        in_both=tuple(
+            name
+            for name in settings.validation_files
+            if any(fnmatch.fnmatch(name, each) or fnmatch.fnmatch(each, name) for each in repository.train_patterns)
+        ),
     )
 
 

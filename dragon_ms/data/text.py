@@ -6,15 +6,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from dragon_ms.config.data import TextDataLoader
 from dragon_ms.data.cache import Cache
 from dragon_ms.data.indexed import IndexedCorpus
 from dragon_ms.data.indexed_writer import CorpusWriter, dtype_for
-from dragon_ms.data.loader import VALIDATION_TOKENS, Loader, Phase
+from dragon_ms.data.loader import LEAST_VALIDATION_TOKENS, Loader, Phase
 from dragon_ms.data.preprocess import write_documents
-from dragon_ms.data.samples import SampleRules, Samples
+from dragon_ms.data.samples import SampleRules, Samples, Span
 from dragon_ms.data.sources import Source
 from dragon_ms.data.tokenizers import Tokenizer
 from dragon_ms.data.windows import RandomWindows, SpreadWindows, StreamWindows
@@ -38,7 +36,8 @@ class TextLoader(Loader):
             source = replace(source, rules=replace(source.rules, eod=tokenizer.eos_id))
         self.train_split_ratio = settings.train_split_ratio or DEFAULT_TRAIN_SHARE
         self._source, self._rules, self._seed = source, rules, seed
-        self._validation_tokens = settings.validation_tokens or VALIDATION_TOKENS
+        self._validation_tokens = settings.validation_tokens
+        self._states_split = (settings.train_split_ratio or 1) < 1
         cache = Cache(settings.cache_dir)
         entry = cache.entry("corpora", [source.key, tokenizer.identity], lambda to: _tokenise(source, tokenizer, to))
         self.corpus = IndexedCorpus(entry / "corpus")
@@ -49,8 +48,8 @@ class TextLoader(Loader):
 
     def samples(self, phase: Phase) -> Samples:
         if phase == "train":
-            return RandomWindows(self._train_span(), self._source.name, self._rules, self._seed, self._one_length())
-        samples = self.validation(is_override=False) if phase == "valid" else None
+            return RandomWindows(self._train_span(), self._rules, self._seed, self._one_length())
+        samples = self.validation(False, LEAST_VALIDATION_TOKENS) if phase == "valid" else None
         if samples is None:
             mend = "Lower train_split_ratio." if phase == "valid" else "Text has only the phases train and valid."
             raise DataError(f"{self._source.name} has no {phase} part. {mend}")
@@ -58,10 +57,10 @@ class TextLoader(Loader):
 
     def streams(self, length: int, rows: int) -> Samples:
         span, window, document = self._train_span(), self._rules.seq_length, self._one_length()
-        longest = ((document or len(span)) - 1) // window * window
+        longest = ((document or len(span.tokens)) - 1) // window * window
         length = longest if document else min(length, longest)
         rules = replace(self._rules, seq_length=length)
-        streams = StreamWindows(span, self._source.name, rules, self._seed, document or length + 1, rows)
+        streams = StreamWindows(span, rules, self._seed, document or length + 1, rows)
         if streams.documents < rows:
             logger.warning(
                 "%s holds only %d streams of %d tokens, so the %d rows of a batch repeat them; "
@@ -70,17 +69,27 @@ class TextLoader(Loader):
             )
         return streams
 
-    def validation(self, is_override: bool) -> Samples | None:
-        tokens, window = self.corpus.tokens, self._rules.seq_length + 1
+    def holds_streams(self, length: int, rows: int) -> bool:
+        return self._train_tokens() // (length + 1) >= rows
+
+    def validation(self, is_override: bool, default_tokens: int) -> Samples | None:
+        source, tokens = self._source, self.corpus.tokens
         if not is_override:
-            span = tokens[len(self._train_span()) :]
+            source.check_files_held_out()
+            start = self._train_span().end
+        elif source.validation_files:
+            start, default_tokens = self._train_tokens(), len(tokens)
+        elif self._states_split and len(tokens) - self._train_tokens() > self._rules.seq_length + 1:
+            start = self._train_tokens()
         else:
-            span = tokens[self._train_tokens() :]
-            span = span if len(span) > window or self._source.validation_files else tokens
-        if len(span) >= 2:
-            return SpreadWindows(span, self._source.name, self._rules, self._validation_tokens)
-        if is_override or self._source.validation_files:
-            raise DataError(f"The validation text of {self._source.name} has {len(span)} tokens. Give it more text.")
+            start, default_tokens = 0, len(tokens)
+        span = Span(source.name, self._digest, start, tokens[start:])
+        if source.validation_files:  # other files, so they may well repeat the training text
+            span = span._replace(name=f"the validation_files of {source.name}", digest=f"{self._digest} validation")
+        if len(span.tokens) >= 2:
+            return SpreadWindows(span, self._rules, self._validation_tokens or default_tokens)
+        if is_override or source.validation_files:
+            raise DataError(f"The validation text of {source.name} has {len(span.tokens)} tokens. Give it more text.")
         return None
 
     def identity(self) -> dict[str, Any]:
@@ -91,7 +100,7 @@ class TextLoader(Loader):
             "seq_length": self._rules.seq_length,
         }
 
-    def _train_span(self) -> np.ndarray:
+    def _train_span(self) -> Span:
         tokens, window = self.corpus.tokens, self._rules.seq_length + 1
         count, needed = (self._train_tokens(), window) if self._source.validation_files else (len(tokens), window + 1)
         if count == 0:
@@ -101,7 +110,7 @@ class TextLoader(Loader):
                 f"The corpus {self._source.name} is too short: it has {count:,} tokens, and seq_length {window - 1} "
                 f"needs at least {needed:,}. Add text, or lower model.model_config.seq_length."
             )
-        return tokens[: self._train_tokens()]
+        return Span(self._source.name, self._digest, 0, tokens[: self._train_tokens()])
 
     def _train_tokens(self) -> int:
         corpus, window = self.corpus, self._rules.seq_length + 1

@@ -1,7 +1,6 @@
 """From settings to the data of a run."""
 
 import json
-import logging
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -19,18 +18,20 @@ from dragon_ms.config.data import (
 from dragon_ms.config.explain import validate
 from dragon_ms.data.batches import TrainBatches, ValidationBatches
 from dragon_ms.data.cache import Cache, digest
-from dragon_ms.data.loader import PHASES, Loader, Phase
+from dragon_ms.data.corpus_vocabulary import corpus_tokenizer
+from dragon_ms.data.loader import LEAST_VALIDATION_TOKENS, PHASES, Loader, Phase
 from dragon_ms.data.megatron import MegatronLoader
 from dragon_ms.data.mock import MockLoader
+from dragon_ms.data.overlap import check_held_out
 from dragon_ms.data.samples import SampleRules, Samples
 from dragon_ms.data.sources import open_source
 from dragon_ms.data.text import TextLoader
-from dragon_ms.data.tokenizers import Tokenizer
+from dragon_ms.data.tokenizers import PretokenizedTokenizer, Tokenizer
 from dragon_ms.data.tokenizers.byte import BYTES
-from dragon_ms.data.vocabulary import Vocabulary, check_compatible, check_corpus_tokenizers, open_vocabulary
+from dragon_ms.data.vocabulary import Vocabulary, check_compatible, open_vocabulary
 from dragon_ms.errors import ConfigError, DataError
 
-logger = logging.getLogger(__name__)
+_VALIDATION_BATCHES = 4
 
 
 @dataclass(frozen=True)
@@ -50,15 +51,10 @@ class TrainingData:
 
     def check_resume(self, saved_identity: Mapping[str, Any]) -> None:
         """Stops a run that would go on with other samples than it began with."""
-        changes = [
-            f"the {key} differ" if key == "corpus contents" else f"{key} was {saved_identity.get(key)}, and is {value}"
-            for key, value in self.identity.items()
-            if saved_identity.get(key) != value
-        ]
-        if changes:
+        if changes := _changes(saved_identity, self.identity):
             corpora = ", ".join(corpus.name for corpus in self.train.samples.corpus_shares()[:5])
             raise DataError(
-                f"The training data ({corpora}) has changed since the checkpoint was saved: {'; '.join(changes)}.\n"
+                f"The training data ({corpora}) has changed since the checkpoint was saved: {changes}.\n"
                 "Restore the data and its settings, or start a new run from these weights: "
                 "set load_checkpoint and another output_dir, without resume_training."
             )
@@ -77,7 +73,8 @@ class TrainingData:
             needed = math.ceil(total_steps / train.steps_per_stream) * train.steps_per_stream * train.batch_size
             lines.append(
                 f"Repeats: the same samples come again every {train.steps_per_epoch:,} steps, while part of the data "
-                f"is never read. For new ones throughout, set data_loader.sizes[0] to {needed:,}"
+                "is never read. A resume cannot change that. For new samples throughout, start the run without "
+                f"data_loader.sizes, or set sizes[0] to {needed:,}"
             )
         if train.steps_per_stream > 1:
             length = train.steps_per_stream * train.seq_length
@@ -88,6 +85,14 @@ class TrainingData:
         held_out = self.valid.samples
         corpora = ", ".join(f"{name} ({tokens:,} held-out tokens)" for name, _, tokens in held_out.corpus_shares())
         return [*lines, f"Validation: {len(held_out):,} fixed samples of {corpora}"]
+
+
+def _changes(saved: Mapping[str, Any], identity: Mapping[str, Any]) -> str:
+    return "; ".join(
+        f"the {key} differ" if key == "corpus contents" else f"{key} was {saved.get(key)}, and is {value}"
+        for key, value in json.loads(json.dumps(identity)).items()
+        if saved.get(key) != value
+    )
 
 
 def _leaves_tokens_unread(samples: Samples) -> bool:
@@ -104,20 +109,27 @@ def open_data(
 ) -> TrainingData:
     """Prepares the training and validation data. `tokenizer`, such as a stored model's, replaces the settings'.
 
-    `saved_identity` is that of a run to resume, whose data is then read as it was when the run began.
+    `saved_identity` is that of a run to resume, which keeps the tokenizer and the `eod` that it began with.
     """
     if config.train_dataset is None:
         raise ConfigError(
             "train_dataset is missing; add one, such as {data_loader: {type: TextDataLoader, path: a.txt}}"
         )
     batch_size, window = global_batch_size or config.global_batch_size, config.model_settings.seq_length
-    loader, vocabulary = _open_loader(config, "train_dataset", config.train_dataset.data_loader, tokenizer)
-    samples = _streams(config, loader, batch_size) if config.training.tbptt_persist_across_steps else loader.training()
+    settings = config.train_dataset.data_loader
+    loader, vocabulary = _open_loader(config, "train_dataset", settings, tokenizer, saved_identity)
+    if config.training.tbptt_persist_across_steps:
+        samples = _streams(config, loader, batch_size, saved_identity)
+    else:
+        samples = loader.training(batch_size)
     train = TrainBatches(samples, batch_size, window, config.train_dataset.prefetch_size)
+    held_out = None
     if config.eval_dataset:
         held_out = _open_override(config, tokenizer, vocabulary.tokenizer)
-    else:
-        held_out = loader.validation(is_override=False) if config.do_eval or config.run_mode == "eval" else None
+    elif config.do_eval or config.run_mode == "eval":
+        held_out = loader.validation(False, _validation_tokens(config))
+    if held_out and config.do_eval:
+        check_held_out(held_out.spans(), samples.spans())
     identity = {
         "loader": config.train_dataset.data_loader.type,
         "tokenizer": vocabulary.tokenizer.identity,
@@ -129,13 +141,25 @@ def open_data(
     return TrainingData(*vocabulary, vocab_size, train, valid, json.loads(json.dumps(identity)))
 
 
-def open_validation(config: Config, tokenizer: Tokenizer, batch_size: int | None = None) -> ValidationBatches:
-    """The validation data alone, for a trained model. With an `eval_dataset`, no training data is opened."""
+def open_validation(
+    config: Config,
+    tokenizer: Tokenizer,
+    batch_size: int | None = None,
+    saved_identity: Mapping[str, Any] | None = None,
+) -> ValidationBatches:
+    """The validation data alone, for a trained model. With an `eval_dataset`, no training data is opened.
+
+    With `saved_identity`, a part of the training data is refused unless that data is still the run's.
+    """
     if config.eval_dataset:
         samples = _open_override(config, tokenizer, tokenizer)
     elif config.train_dataset:
-        loader, _ = _open_loader(config, "train_dataset", config.train_dataset.data_loader, tokenizer)
-        samples = loader.validation(is_override=False)
+        settings = config.train_dataset.data_loader
+        saved = saved_identity if saved_identity and saved_identity.get("loader") == settings.type else None
+        loader, _ = _open_loader(config, "train_dataset", settings, tokenizer, saved)
+        if saved and (changes := _changes(saved, loader.identity())):
+            raise DataError(f"The run's data has changed since the checkpoint was saved: {changes}. Restore it.")
+        samples = loader.validation(False, _validation_tokens(config))
     else:
         samples = None
     if samples is None:
@@ -161,22 +185,32 @@ def build_dataset(
     length = seq_length or settings.sample_length or ModelSettings.model_fields["seq_length"].default
     chosen = validate(TokenizerSettings, tokenizer) if isinstance(tokenizer, Mapping) else tokenizer
     if chosen is None and isinstance(settings, MegatronDataLoader):
-        return MegatronLoader(settings, length, vocab_size).samples(phase)
+        return MegatronLoader(settings, length, vocab_size, corpus_tokenizer(settings.config.prefixes)).samples(phase)
     if chosen is None and isinstance(settings, MockDataLoader):
         vocab_size = vocab_size or settings.vocab_size or BYTES
     return _make_loader(settings, chosen, length, vocab_size, seed)[0].samples(phase)
 
 
-def _streams(config: Config, loader: Loader, batch_size: int) -> Samples:
-    window = config.model_settings.seq_length
-    streams = loader.streams(
-        math.ceil((config.training.min_logical_block_size or window) / window) * window, batch_size
-    )
-    if streams.rules.seq_length == window:
-        logger.warning(
-            "tbptt_persist_across_steps carries nothing, because a stream is one window of %d tokens; "
-            "set training.min_logical_block_size to a multiple of that",
-            window,
+def _validation_tokens(config: Config) -> int:
+    batch_tokens = config.global_batch_size * config.model_settings.seq_length
+    return max(LEAST_VALIDATION_TOKENS, _VALIDATION_BATCHES * batch_tokens)
+
+
+def _streams(config: Config, loader: Loader, batch_size: int, saved_identity: Mapping[str, Any] | None) -> Samples:
+    window, length = config.model_settings.seq_length, config.stream_length
+    began_with = (saved_identity or {}).get("stream length")
+    if config.training.min_logical_block_size is None:
+        while length > 2 * window and not loader.holds_streams(length, batch_size):
+            length -= window
+        length = began_with or length
+    streams = loader.streams(length, batch_size)
+    if streams.rules.seq_length == window and began_with != window:
+        advice = f"Raise training.min_logical_block_size to {2 * window} or more"
+        if length > window:
+            advice = "The text, or each of its records, is too short for a second one. Lower seq_length"
+        raise ConfigError(
+            f"training.tbptt_persist_across_steps would carry nothing, because a stream is one window of {window} "
+            f"tokens. {advice}; or remove the key."
         )
     return streams
 
@@ -186,19 +220,21 @@ def _open_override(config: Config, given: Tokenizer | None, training_tokenizer: 
     settings = config.eval_dataset.data_loader
     training = config.train_dataset and config.train_dataset.data_loader
     if isinstance(settings, TextDataLoader) and isinstance(training, TextDataLoader):
-        settings = settings.replace(
-            cache_dir=settings.cache_dir or (training.cache_dir and training.cache_dir / "validation"),
-            train_split_ratio=settings.train_split_ratio or training.train_split_ratio,
-        )
+        cache_dir = settings.cache_dir or (training.cache_dir and training.cache_dir / "validation")
+        settings = settings.replace(cache_dir=cache_dir)
     elif not isinstance(settings, TextDataLoader):
         given = training_tokenizer  # ids bring no vocabulary of their own
     loader, vocabulary = _open_loader(config, "eval_dataset", settings, given)
     check_compatible(training_tokenizer, vocabulary.tokenizer)
-    return loader.validation(is_override=True)
+    return loader.validation(True, _validation_tokens(config))
 
 
 def _open_loader(
-    config: Config, section: str, settings: LoaderSettings, tokenizer: Tokenizer | None
+    config: Config,
+    section: str,
+    settings: LoaderSettings,
+    tokenizer: Tokenizer | None,
+    saved_identity: Mapping[str, Any] | None = None,
 ) -> tuple[Loader, Vocabulary]:
     model = config.model_settings
     if settings.sample_length not in (None, model.seq_length):
@@ -206,7 +242,8 @@ def _open_loader(
             f"seq_length is {settings.sample_length} in {section}.data_loader, but {model.seq_length} in "
             "model.model_config; make them equal, or remove the first"
         )
-    return _make_loader(settings, tokenizer or config.tokenizer, model.seq_length, model.vocab_size, config.seed)
+    chosen = tokenizer or config.tokenizer
+    return _make_loader(settings, chosen, model.seq_length, model.vocab_size, config.seed, saved_identity)
 
 
 def _make_loader(
@@ -215,6 +252,7 @@ def _make_loader(
     seq_length: int,
     vocab_size: int | None,
     seed: int,
+    saved_identity: Mapping[str, Any] | None = None,
 ) -> tuple[Loader, Vocabulary]:
     source = cache = None
     if isinstance(settings, TextDataLoader):
@@ -222,6 +260,8 @@ def _make_loader(
         source = open_source(settings, cache)
     if isinstance(tokenizer, Tokenizer):
         vocabulary = Vocabulary(tokenizer, "the stored model's")
+    elif tokenizer is None and (own := _tokenizer_of_corpora(settings, vocab_size, saved_identity)):
+        vocabulary = Vocabulary(own, "the corpus's own")
     else:
         is_text = source and not source.rules.sequence_field
         default = TokenizerSettings(type="byte" if is_text else "pretokenized")
@@ -229,9 +269,22 @@ def _make_loader(
         vocabulary = open_vocabulary(tokenizer or default, size, source, cache)
     vocab_size = vocab_size or vocabulary.tokenizer.vocab_size
     if isinstance(settings, MegatronDataLoader):
-        check_corpus_tokenizers(settings.config.prefixes, vocabulary.tokenizer)
-        return MegatronLoader(settings, seq_length, vocab_size, vocabulary.tokenizer.eos_id), vocabulary
+        made_with = corpus_tokenizer(settings.config.prefixes, vocabulary.tokenizer)
+        is_bare = isinstance(vocabulary.tokenizer, PretokenizedTokenizer) and vocabulary.tokenizer.eos_id is None
+        meaning = made_with if made_with and is_bare else vocabulary.tokenizer
+        return MegatronLoader(settings, seq_length, vocab_size, meaning, saved_identity), vocabulary
     if isinstance(settings, TextDataLoader):
         assert source
         return TextLoader(settings, source, vocabulary.tokenizer, SampleRules(seq_length, vocab_size), seed), vocabulary
     return MockLoader(settings, seq_length, vocab_size, seed), vocabulary
+
+
+def _tokenizer_of_corpora(
+    settings: LoaderSettings, vocab_size: int | None, saved_identity: Mapping[str, Any] | None
+) -> Tokenizer | None:
+    """None where the run reads bare ids below the model's `vocab_size`, or began so."""
+    own = corpus_tokenizer(settings.config.prefixes) if isinstance(settings, MegatronDataLoader) else None
+    if own and vocab_size:
+        began_bare = (saved_identity or {}).get("tokenizer") == PretokenizedTokenizer(vocab_size).identity
+        return None if began_bare or isinstance(own, PretokenizedTokenizer) else own
+    return own

@@ -7,29 +7,30 @@ from abc import abstractmethod
 import numpy as np
 
 from dragon_ms.data.randomness import draw_below
-from dragon_ms.data.samples import PADDING, CorpusShare, SampleRules, Samples
+from dragon_ms.data.samples import PADDING, CorpusShare, SampleRules, Samples, Span
 
 
 class Windows(Samples):
     """Samples that are slices of `span`."""
 
-    def __init__(self, span: np.ndarray, name: str, rules: SampleRules, length: int) -> None:
+    def __init__(self, span: Span, rules: SampleRules, length: int) -> None:
         super().__init__(rules, length)
-        self._span, self._name = span, name
+        self._span = span
 
     @abstractmethod
     def starts(self, numbers: np.ndarray) -> np.ndarray:
         """Where each of these samples begins in the span."""
 
     def corpus_shares(self) -> list[CorpusShare]:
-        return [CorpusShare(self._name, 1.0, len(self._span))]
+        return [CorpusShare(self._span.name, 1.0, len(self._span.tokens))]
+
+    def spans(self) -> list[Span]:
+        return [self._span]
 
     def tokens(self, numbers: np.ndarray) -> np.ndarray:
-        width = min(self.rules.seq_length + 1, len(self._span))
-        slices = np.lib.stride_tricks.sliding_window_view(self._span, width)
-        rows = self.rules.checked(slices[self.starts(numbers)], self._name)
-        missing = self.rules.seq_length + 1 - width
-        return np.pad(rows, ((0, 0), (0, missing)), constant_values=PADDING) if missing else rows
+        places = self.starts(numbers)[:, None] + np.arange(self.rules.seq_length + 1)
+        rows = self.rules.checked(self._span.tokens.take(places, mode="clip"), self._span.name)
+        return np.where(places < len(self._span.tokens), rows, np.int32(PADDING))
 
 
 class RandomWindows(Windows):
@@ -37,27 +38,26 @@ class RandomWindows(Windows):
 
     endless = True
 
-    def __init__(
-        self, span: np.ndarray, name: str, rules: SampleRules, seed: int, document_length: int | None = None
-    ) -> None:
-        super().__init__(span, name, rules, math.ceil(len(span) / rules.seq_length))
+    def __init__(self, span: Span, rules: SampleRules, seed: int, document_length: int | None = None) -> None:
+        super().__init__(span, rules, math.ceil(len(span.tokens) / rules.seq_length))
         self._seed = seed
-        self._document_length = document_length or len(span)
+        self._document_length = document_length or len(span.tokens)
 
     def starts(self, numbers: np.ndarray) -> np.ndarray:
-        documents = draw_below(len(self._span) // self._document_length, self._seed, numbers, 0)
+        documents = draw_below(len(self._span.tokens) // self._document_length, self._seed, numbers, 0)
         offsets = draw_below(self._document_length - self.rules.seq_length, self._seed, numbers, 1)
         return documents * self._document_length + offsets
 
 
 class SpreadWindows(Windows):
-    """Fixed windows from the span's first token to its last, enough to score `tokens` if it has as many."""
+    """Fixed windows from the span's first token to its last, enough to score `tokens`. None is scored twice."""
 
-    def __init__(self, span: np.ndarray, name: str, rules: SampleRules, tokens: int) -> None:
-        super().__init__(span, name, rules, math.ceil(min(tokens, len(span) - 1) / rules.seq_length))
+    def __init__(self, span: Span, rules: SampleRules, tokens: int) -> None:
+        super().__init__(span, rules, math.ceil(min(tokens, len(span.tokens) - 1) / rules.seq_length))
 
     def starts(self, numbers: np.ndarray) -> np.ndarray:
-        last_start = max(len(self._span) - self.rules.seq_length - 1, 0)
+        window = self.rules.seq_length
+        last_start = max(len(self._span.tokens) - window - 1, (len(self) - 1) * window)
         return np.array([number * last_start // max(len(self) - 1, 1) for number in numbers.tolist()], np.int64)
 
 
@@ -70,9 +70,9 @@ class StreamWindows(Windows):
 
     endless = True
 
-    def __init__(self, span: np.ndarray, name: str, rules: SampleRules, seed: int, stride: int, rows: int) -> None:
-        self.documents = len(span) // stride
-        super().__init__(span, name, rules, math.ceil(self.documents / rows) * rows)
+    def __init__(self, span: Span, rules: SampleRules, seed: int, stride: int, rows: int) -> None:
+        self.documents = len(span.tokens) // stride
+        super().__init__(span, rules, math.ceil(self.documents / rows) * rows)
         self._seed, self._stride = seed, stride
 
     def starts(self, numbers: np.ndarray) -> np.ndarray:

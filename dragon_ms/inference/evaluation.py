@@ -1,8 +1,9 @@
 """A model's loss, perplexity and bits a byte, on a text or on its run's validation data."""
 
+import logging
 import math
-import os
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -10,17 +11,23 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from dragon_ms.checkpoint import StoredModel
-from dragon_ms.checkpoint.run_folder import CONFIG_FILE as SETTINGS_FILE
+from dragon_ms.checkpoint.run_folder import CONFIG_FILE
 from dragon_ms.config import Config, load_config
-from dragon_ms.data import Batch, Tokenizer, open_validation, read_text
+from dragon_ms.data import Batch, Tokenizer, open_validation
 from dragon_ms.data.batches import ValidationBatches
+from dragon_ms.data.documents import Chunk, DocumentRules, encode_chunk
 from dragon_ms.errors import DataError, DragonError
 from dragon_ms.inference.loading import instantiate, tokenizer_of
 
 if TYPE_CHECKING:
     from dragon_ms.inference.scoring import Scorer
 
+logger = logging.getLogger(__name__)
+
+VALIDATION_KEY = "validation_data"
+"""Where a checkpoint keeps the fingerprint of its run's validation data."""
 _TOKENS_AT_ONCE = 2048
+_DATASETS = ("train_dataset", "eval_dataset")
 
 
 @dataclass(frozen=True)
@@ -53,20 +60,32 @@ def summarise(scores: Iterable[tuple[float, float]], batches: Iterable[Batch], t
     nats, tokens = map(math.fsum, zip(*scores, strict=True))
     if not tokens:
         raise DataError("Every token of the data is masked, so there is nothing to score.")
-    # Across rows, so that a character that two windows share counts once.
     scored = np.concatenate([batch["labels"][batch["loss_mask"] > 0] for batch in batches])
     return Evaluation(nats, round(tokens), tokenizer.count_bytes(scored))
 
 
-def evaluate_text(stored: StoredModel, path: Path, window: int | None = None, carry_state: bool = False) -> Evaluation:
-    """Scores every token but the first, in consecutive windows that each start from nothing unless `carry_state`."""
+def evaluate_text(
+    stored: StoredModel,
+    name: str,
+    chunks: Iterable[Chunk],
+    rules: DocumentRules,
+    window: int | None = None,
+    carry_state: bool = False,
+) -> Evaluation:
+    """Scores the tokens that `dragon preprocess` would store, all but the first.
+
+    They are read in consecutive windows that each start from nothing, unless `carry_state`.
+    """
     tokenizer, window = tokenizer_of(stored), window or stored.settings.seq_length
-    ids = tokenizer.encode(read_text(path))
+    encoded = [encode_chunk(chunk, rules, tokenizer) for chunk in chunks]
+    if problems := [problem for chunk in encoded for problem in chunk.problems]:
+        logger.warning("Left out %d bad records, such as %s", len(problems), problems[0])
+    ids = np.concatenate([chunk.tokens for chunk in encoded])
     if len(ids) < 2:
         advice = "This model reads token ids, not text." if tokenizer.kind == "pretokenized" else "Give a longer text."
-        raise DataError(f"{path} gives {len(ids)} tokens, and scoring needs at least 2. {advice}")
+        raise DataError(f"{name} gives {len(ids)} tokens, and scoring needs at least 2. {advice}")
     if ids.max() >= stored.tensors["embed"].shape[0]:
-        raise DataError(f"{path} holds token id {ids.max()}, but the model has {stored.settings.vocab_size} ids.")
+        raise DataError(f"{name} holds token id {ids.max()}, but the model has {stored.settings.vocab_size} ids.")
     window, chunk = min(window, len(ids) - 1), min(window, len(ids) - 1, _TOKENS_AT_ONCE)
     windows = math.ceil((len(ids) - 1) / window)
     rows, length = (1, windows * window) if carry_state else (min(windows, _TOKENS_AT_ONCE // chunk), window)
@@ -87,22 +106,37 @@ def evaluate_run(stored: StoredModel) -> Evaluation:
 
 
 def _open_validation_of(stored: StoredModel, config: Config, tokenizer: Tokenizer) -> ValidationBatches:
-    """Relative paths that lead nowhere from here are tried from where the run began, as its `output_dir` shows."""
-    run, written, here = stored.path.resolve().parent.parent, config.output_dir.parts, Path.cwd()
+    """Relative paths are tried from where the run began, as its `output_dir` shows, and then from here."""
+    run, written = stored.path.resolve().parent.parent, config.output_dir.parts
+    if config.output_dir.is_absolute() or not written or run.parts[-len(written) :] != written:
+        return _open_unchanged(stored, config, tokenizer)
+    origin, datasets = run.parents[len(written) - 1], {key: getattr(config, key) for key in _DATASETS}
+    from_origin = config.replace(**{key: dataset.under(origin) for key, dataset in datasets.items() if dataset})
     try:
-        return open_validation(config, tokenizer, config.runner_config.batch_size)
+        return _open_unchanged(stored, from_origin, tokenizer)
     except DataError:
-        if config.output_dir.is_absolute() or not written or run.parts[-len(written) :] != written:
+        if origin == Path.cwd():
             raise
-    os.chdir(run.parents[len(written) - 1])
-    try:
-        return open_validation(config, tokenizer, config.runner_config.batch_size)
-    finally:
-        os.chdir(here)
+        with suppress(DataError):
+            return _open_unchanged(stored, config, tokenizer)
+        raise
+
+
+def _open_unchanged(stored: StoredModel, config: Config, tokenizer: Tokenizer) -> ValidationBatches:
+    """A checkpoint without a fingerprint of its validation data has one of the training data that it was cut from."""
+    fingerprint, rows = stored.meta.get(VALIDATION_KEY), config.runner_config.batch_size
+    valid = open_validation(config, tokenizer, rows, None if fingerprint else stored.meta.get("data"))
+    if fingerprint and fingerprint != valid.fingerprint:
+        names = ", ".join(span.name for span in valid.samples.spans()[:5])
+        raise DataError(
+            f"The run's validation data ({names}) has changed since the checkpoint was saved: "
+            "its fingerprint differs. Restore it."
+        )
+    return valid
 
 
 def _settings_of_run(stored: StoredModel) -> Config:
-    path = stored.path.absolute().parent.parent / SETTINGS_FILE
+    path = stored.path.absolute().parent.parent / CONFIG_FILE
     if not (stored.meta and path.is_file()):
         raise DragonError(f"{stored.path} lies in no run folder, so it has no validation data. Add --text FILE.")
     return load_config(path)

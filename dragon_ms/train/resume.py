@@ -11,6 +11,7 @@ from dragon_ms.config.section import flatten
 from dragon_ms.config.transfer import InitTransfer
 from dragon_ms.data import TrainingData
 from dragon_ms.errors import CheckpointError, ConfigError
+from dragon_ms.inference.evaluation import VALIDATION_KEY
 from dragon_ms.inference.loading import tokenizer_of
 from dragon_ms.train.rates import follows_run_length
 
@@ -27,6 +28,7 @@ def run_identity(config: Config, data: TrainingData, total_steps: int, transfer:
     return {
         "model": stored_settings(config).to_mapping(),
         "data": data.identity,
+        VALIDATION_KEY: data.valid.fingerprint if data.valid else None,
         "fixed": {"seed": config.seed, "the global batch size": config.global_batch_size, "what Muon updates": by_muon},
         "total_steps": total_steps,
         "init_transfer": transfer.to_mapping(),
@@ -53,7 +55,7 @@ def check_resume(checkpoint: Checkpoint, config: Config, data: TrainingData, tot
     """Refuses what would make the resumed run another run, and names what it may change."""
     transfer = config.training.init_transfer
     saved, now = checkpoint.meta, run_identity(config, data, total_steps, transfer)
-    if missing := [key for key in (*now, "counters", "skipped") if key not in saved]:
+    if missing := [key for key in (*now, "counters", "skipped") if key not in saved and key != VALIDATION_KEY]:
         raise CheckpointError(f"{checkpoint.path} lacks the trainer's {missing[0]}, so it cannot be resumed; {_ANEW}.")
     _refuse_changes(checkpoint, "run's settings", _differences(saved["fixed"], now["fixed"]))
     if transfer.enabled:
@@ -70,6 +72,8 @@ def check_resume(checkpoint: Checkpoint, config: Config, data: TrainingData, tot
     for section in (*_FREE_SECTIONS, "training"):
         for key, (before, after) in _differences(saved[section], now[section]).items():
             logger.warning("%s.%s was %s, and is %s from here on", section, key, before, after)
+    if now[VALIDATION_KEY] and saved.get(VALIDATION_KEY) not in (None, now[VALIDATION_KEY]):
+        logger.warning("The validation data has changed, so its losses from here on do not compare with earlier ones")
     lengths = saved["total_steps"], total_steps
     if checkpoint.step < total_steps and follows_run_length(config, *lengths, checkpoint.step):
         logger.warning(

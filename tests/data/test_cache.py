@@ -13,17 +13,17 @@ from dragon_ms.errors import DataError
 from tests.data.corpora import GOLDEN, megatron, opened, prose, settings, text
 
 RANK = """
-import json, sys
+import json, os, sys
 from dragon_ms.config import parse_config
-from dragon_ms.data import cache, open_data, row_hashes
+from dragon_ms.data import open_data, row_hashes
 
-sync, built = cache.os.fsync, []
-cache.os.fsync = lambda file: (built.append(1), sync(file))
+built = []
+sys.addaudithook(lambda event, args: event == "os.rename" and os.path.isdir(args[0]) and built.append(1))
 print(flush=True)
 sys.stdin.readline()
 opened = [open_data(parse_config(job)) for job in json.loads(sys.argv[1])]
 rows = [[data.fingerprint, int(row_hashes(data.train.batch(5, [int(sys.argv[2])]))[0])] for data in opened]
-print(json.dumps({"rows": rows, "files": len(built), "frameworks": "mindspore" in sys.modules}))
+print(json.dumps({"rows": rows, "entries": len(built), "frameworks": "mindspore" in sys.modules}))
 """
 
 
@@ -47,8 +47,7 @@ def test_eight_ranks_build_each_entry_once_and_read_one_global_batch(tmp_path):
         print(file=rank.stdin, flush=True)
     reports = [json.loads(rank.communicate(timeout=120)[0]) for rank in ranks]
 
-    files = list(cache.glob("*/*/*"))
-    assert sum(report["files"] for report in reports) == len(files) + 2  # the corpus writer syncs its pair too
+    assert sum(report["entries"] for report in reports) == len(list(cache.glob("*/*/files.json"))) == 5
     assert not any(report["frameworks"] for report in reports)
     for number, job in enumerate(jobs):
         data = opened(**job)
@@ -89,9 +88,9 @@ def test_a_build_that_fails_or_was_killed_leaves_no_entry(tmp_path):
     assert not any(path.is_dir() for path in (tmp_path / "kind").iterdir())
 
     entry = cache.entry("kind", 1, lambda folder: (folder / "half").touch())
-    entry.rename(entry.with_suffix(".partial"))
+    entry.rename(entry.with_name(f".{entry.name}.0a1b2c3d.partial"))
     cache.entry("kind", 1, lambda folder: (folder / "whole").touch())
-    assert (entry / "whole").exists() and not (entry / "half").exists()
+    assert (entry / "whole").exists() and not list(tmp_path.rglob("half"))
 
 
 @pytest.mark.parametrize("damage", [lambda file: os.truncate(file, 200), os.remove])

@@ -1,5 +1,8 @@
+import gc
 import json
+import os
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -153,7 +156,7 @@ def test_a_prefix_may_have_its_extension(extension):
         (megatron([WEB, 2]), "a weight before every prefix"),
         (megatron([]), "data_path is missing"),
         (megatron([WEB], split="9, -1, 0"), "split is '9, -1, 0'"),
-        (megatron([WEB], eod_mask_loss=True), "eod_mask_loss needs the id that ends a document"),
+        (megatron([WEB], eod_mask_loss=True), "eod_mask_loss needs the id that ends a document.* all end with 1"),
         (megatron([WEB], seq_length=16), "seq_length is 16 in train_dataset.data_loader, but 8"),
     ],
 )
@@ -165,7 +168,8 @@ def test_bad_settings_are_named(loader, message):
 @pytest.mark.parametrize(
     ("loader", "message"),
     [
-        (megatron([WEB], split="1000, 1, 0"), "The valid part of .*web_u16 has no tokens.* has 150"),
+        (megatron([WEB], split="1000, 1, 0"), "The valid part of .*web_u16 has no tokens.* has 150.*--documents"),
+        (megatron([f"{WEB}_text_document"]), "Did you mean the prefix .*web_u16"),
         (megatron([1, WEB], (3, 0, 0)), "3 samples, fewer than one global batch of 4"),
         (megatron([GOLDEN / "web"]), "no corpus file .*web.idx.\nCorpora in that folder: .*code_i32"),
     ],
@@ -173,6 +177,42 @@ def test_bad_settings_are_named(loader, message):
 def test_data_that_cannot_serve_is_named(loader, message):
     with pytest.raises(DataError, match=message):
         opened(loader, vocab_size=131072)
+
+
+def test_the_advice_for_a_corpus_smaller_than_a_batch_works():
+    with pytest.raises(DataError, match=r"1,011 samples.*give the corpora weights and set .*sizes\[0\].*steps x 2,000"):
+        opened(megatron([WEB, CODE], (0, 0, 0)), batch_size=2000, vocab_size=131072)
+    assert (
+        opened(megatron([1, WEB, 1, CODE], (6000, 0, 0)), batch_size=2000, vocab_size=131072).train.steps_per_epoch == 3
+    )
+
+
+def test_a_blend_may_be_pasted_from_megatrons_command_line(tmp_path):
+    for extension in (".bin", ".idx"):
+        shutil.copy(f"{WEB}{extension}", tmp_path / f"a b{extension.upper()}")
+    assert len(build_dataset(megatron([tmp_path / "a b.BIN"]))) == len(build_dataset(megatron([WEB])))
+    pasted = megatron([], split="969/30/1")
+    pasted["config"]["data_path"] = f"0.3 {WEB}  0.7 {CODE}"
+    listed = megatron([0.3, WEB, 0.7, CODE], split=[969, 30, 1])
+    assert np.array_equal(*(everything(build_dataset(loader))["labels"] for loader in (pasted, listed)))
+
+
+def test_an_index_larger_than_the_machine_is_refused_with_its_size(tmp_path):
+    # 4 bytes for each of 10**15 + 1 epochs, and three int64 for each sample.
+    with pytest.raises(DataError, match="needs at least 28,000,000,000,000,004 bytes"):
+        opened(megatron([write_corpus(tmp_path / "c", [list(range(8))])], sizes=(10**15, 0, 0)), vocab_size=10)
+
+
+def test_a_large_blend_holds_no_file_open(tmp_path, monkeypatch):
+    monkeypatch.setattr("dragon_ms.data.packed._QUICK_INDEX", 0)
+    prefixes = [write_corpus(tmp_path / str(n), [np.full(40, n)] * 2) for n in range(9)]
+    before = len(os.listdir("/proc/self/fd"))
+    data = opened(megatron(prefixes, (0, 0, 0), split="1, 1"), vocab_size=40)
+    assert len(os.listdir("/proc/self/fd")) <= before
+    assert set(everything(data.train.samples)["labels"].ravel()) == set(range(9))
+    del data
+    gc.collect()
+    assert str(tmp_path) not in Path("/proc/self/maps").read_text()
 
 
 def test_token_ids_need_the_models_vocabulary_size():

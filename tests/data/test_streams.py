@@ -3,8 +3,10 @@ import json
 import numpy as np
 import pytest
 
-from dragon_ms.errors import DataError
-from tests.data.corpora import megatron, opened, text, write_corpus
+from dragon_ms.config import parse_config
+from dragon_ms.data import open_data
+from dragon_ms.errors import ConfigError, DataError
+from tests.data.corpora import megatron, opened, settings, text, write_corpus
 
 
 def streams(length):
@@ -61,9 +63,20 @@ def test_a_stream_is_no_longer_than_the_text_and_repeated_rows_are_warned_of(cou
     assert_one_stream_a_row(joined(train, range(6, 11)))
 
 
-def test_streams_of_one_window_are_warned_of(counting_text, caplog):
-    assert counting_text(99, None).train.batch(2)["resets"][:, 0].all()
-    assert "carries nothing" in caplog.text
+@pytest.mark.parametrize(("tokens", "windows"), [(9999, 16), (4 * 41, 5), (40, 2)])
+def test_streams_are_by_default_as_long_as_the_data_allows(counting_text, tmp_path, tokens, windows):
+    assert counting_text(tokens, None).train.steps_per_stream == windows
+    loader = megatron([write_corpus(tmp_path / "c", [np.arange(max(tokens, 65))])], (0, 0, 0))
+    assert opened(loader, vocab_size=9999, training=streams(None)).train.steps_per_stream == windows
+
+
+def test_streams_of_one_window_are_refused_unless_a_run_began_so(counting_text, tmp_path):
+    with pytest.raises(ConfigError, match=r"would carry nothing.*min_logical_block_size to 16"):
+        counting_text(99, 8)
+    with pytest.raises(ConfigError, match=r"would carry nothing.*too short"):
+        counting_text(12, None)
+    config = parse_config(settings({"type": "MockDataLoader"}, vocab_size=9, training=streams(None)))
+    assert open_data(config, saved_identity={"stream length": 8}).identity["stream length"] == 8
 
 
 def test_another_stream_length_stops_a_resume(counting_text):
