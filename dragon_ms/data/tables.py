@@ -48,8 +48,10 @@ def table_rows(
             continue
         elif any(cells[len(header) :]) or len(cells) <= max(columns.values()):
             mend = f"Quote any cell that holds {delimiter!r}."
-            if delimiter == "\t":
-                mend = "In plain TSV, a cell holds no tab and no line end. For such text, use CSV or JSON Lines."
+            if len(cells) < len(header):
+                mend = f"Complete or remove the row, which starts {cells[0][:20]!r}."
+            elif delimiter == "\t":
+                mend = "In plain TSV, a cell holds no tab. For such text, use CSV or JSON Lines."
             yield line, DataError(f"{len(cells)} cells under a header of {len(header)}. {mend}")
         else:
             yield line, {name: cells[column] for name, column in columns.items()}

@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import logging
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
@@ -10,7 +9,6 @@ from typing import NamedTuple
 
 from dragon_ms.config.data import TokenizerSettings
 from dragon_ms.data.cache import Cache
-from dragon_ms.data.indexed import strip_extension, tokenizer_folder
 from dragon_ms.data.sources import Source
 from dragon_ms.data.tokenizers import (
     ByteTokenizer,
@@ -27,8 +25,6 @@ from dragon_ms.data.tokenizers.loading import find_vocabulary, reading
 from dragon_ms.data.tokenizers.pretrained import SENTENCEPIECE_FILES, is_hub_id
 from dragon_ms.durable import publish, sync_tree
 from dragon_ms.errors import ConfigError, DataError
-
-logger = logging.getLogger(__name__)
 
 _PLACED_FILES = {"char": "vocab.json", "bpe": "tokenizer.rustbpe.json"}
 
@@ -141,25 +137,6 @@ def check_compatible(train: Tokenizer, valid: Tokenizer) -> None:
     if train.kind != valid.kind:
         mend = "Add a tokenizer section that names the tokenizer that made the training corpus."
     raise DataError(f"validation dataset tokenizer is incompatible with the training tokenizer: {reason}\n{mend}")
-
-
-def check_corpus_tokenizers(prefixes: Iterable[str], tokenizer: Tokenizer) -> None:
-    """Refuses corpora that `dragon preprocess` made with different vocabularies, or with another than the run's."""
-    folders = [folder for prefix in prefixes if (folder := tokenizer_folder(strip_extension(prefix))).is_dir()]
-    expected, owner = tokenizer, "the run's tokenizer"
-    for folder in folders:
-        made_with = load_tokenizer(folder)
-        if isinstance(made_with, PretokenizedTokenizer):
-            continue
-        if isinstance(expected, PretokenizedTokenizer):
-            expected, owner = made_with, str(folder)
-            logger.warning("The model will read and write ids. For text, add `tokenizer: {vocab_path: %s}`", folder)
-        elif not made_with.spells_like(expected):
-            raise DataError(
-                f"{folder} ({made_with}) made its corpus, and differs from {owner} ({expected}). Preprocess with one "
-                "tokenizer and name it in tokenizer.vocab_path, with `type: auto` if a base sets another type. "
-                "Or remove that folder if the corpus has been replaced."
-            )
 
 
 def _vocabulary_path(settings: TokenizerSettings, cache: Cache) -> Path | None:

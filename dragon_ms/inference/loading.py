@@ -10,6 +10,7 @@ from dragon_ms.checkpoint.stored_model import tokenizer_of as tokenizer_of
 from dragon_ms.config import Architecture, ModelSettings, parse_model_settings
 from dragon_ms.data.tokenizers.byte import BYTES
 from dragon_ms.model.capacity import check_model_fits
+from dragon_ms.model.weights import read_under
 
 if TYPE_CHECKING:
     from dragon_ms.model.language_model import LanguageModel
@@ -35,12 +36,13 @@ def instantiate(stored: StoredModel, settings: Architecture | None = None) -> "L
     stored.check_fits(settings)
     check_model_fits(settings)
     runtime.configure()
+    read = read_under(settings, stored.settings, stored.read)
     same_formats = not any(key.startswith("quant.") for key in settings.differences(stored.settings))
     if stored.packed and same_formats and isinstance(settings, ModelSettings):
         from dragon_ms.model.low_bit.packed_model import PackedBDH
 
-        unpacked = {name: stored.read(name) for name in stored.tensors if name not in stored.packed}
+        unpacked = {name: read(name) for name in stored.tensors if name not in stored.packed}
         return PackedBDH(settings, unpacked, stored.packed)
     cell = model.new_model(settings)
-    cell.load_weights({name: stored.read(name) for name in stored.tensors})
+    cell.load_weights({name: read(name) for name in stored.tensors})
     return cell

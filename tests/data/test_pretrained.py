@@ -85,6 +85,17 @@ def test_a_folder_gives_what_transformers_gives(name, tmp_path):
     assert (ours.special_ids, ours.vocab_size) == (SpecialIds(*roles), len(theirs))
 
 
+@pytest.mark.parametrize("name", ["another class's pattern", "added tokens"])
+def test_a_folder_that_an_editor_has_saved_again_is_the_same(name, tmp_path):
+    make, files = FOLDERS[name]
+    make(tmp_path)
+    write(tmp_path, **files)
+    clean = load_tokenizer(tmp_path)
+    for file in (*tmp_path.glob("*.json"), *tmp_path.glob("*.txt")):
+        file.write_text(file.read_text("utf-8").strip(), "utf-8-sig", newline="\r\n")
+    assert load_tokenizer(tmp_path).identity == clean.identity
+
+
 @pytest.mark.parametrize("file", ["tokenizer_config", "special_tokens_map"])
 def test_a_sentencepiece_model_gets_the_tokens_beside_it_and_no_code_is_run(file, tmp_path):
     pieces(tmp_path)

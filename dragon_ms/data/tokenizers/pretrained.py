@@ -7,10 +7,15 @@ a `tokenizer.json` alone. No code from a folder is run.
 import json
 import os
 import re
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from dragon_ms.data.download import patiently
+from dragon_ms.data.input_files import read_text
 from dragon_ms.data.tokenizers.base import ROLES, SpecialIds, Tokenizer
 from dragon_ms.data.tokenizers.hugging_face import HuggingFaceTokenizer
 from dragon_ms.data.tokenizers.sentence_piece import SentencePieceTokenizer
@@ -24,6 +29,7 @@ _CLASS_OF_FILE = {
     "vocab.txt": "BertTokenizerFast",
 }
 VOCABULARY_FILES = (*_CLASS_OF_FILE, *SENTENCEPIECE_FILES)
+_FILES = (*CONFIG_FILES, *VOCABULARY_FILES, "merges.txt")
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 
 
@@ -37,9 +43,8 @@ def download(hub_id: str) -> Path:
     """The folder, in the Hub's cache, of a repository's tokenizer files."""
     from huggingface_hub import snapshot_download
 
-    files = [*CONFIG_FILES, *VOCABULARY_FILES, "merges.txt"]
     try:
-        return Path(patiently(lambda: snapshot_download(hub_id, allow_patterns=files)))
+        return Path(patiently(lambda: snapshot_download(hub_id, allow_patterns=list(_FILES))))
     except (OSError, ValueError) as error:
         reason = str(error.__cause__ or error).strip().partition("\n")[0]
         raise DataError(
@@ -56,18 +61,19 @@ def is_configured(folder: Path) -> bool:
 
 def load_folder(vocabulary: Path, special_ids: SpecialIds) -> Tokenizer:
     """The tokenizer of the folder that holds this one of `VOCABULARY_FILES`."""
-    transformers, folder, named = _transformers(), vocabulary.parent, _named_tokens(vocabulary.parent)
+    transformers, folder = _transformers(), vocabulary.parent
     config = _read(folder / "tokenizer_config.json")
     untyped = {key: _content(token) for key, token in config.items() if _is_untyped_token(token)}
-    try:
-        loaded = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False, **untyped)
-    except (ValueError, OSError):  # no class is named, or it is the folder's own code
-        if vocabulary.name in SENTENCEPIECE_FILES:
-            return load_sentencepiece(vocabulary, special_ids)
-        if "auto_map" in config and vocabulary.name != "tokenizer.json":
-            raise _only_as_code(folder, config.get("tokenizer_class")) from None
-        loaded = getattr(transformers, _CLASS_OF_FILE[vocabulary.name]).from_pretrained(folder, **untyped)
-        return _held(loaded, special_ids, guessed=set(ROLES) - set(named))
+    with _tidied({name: folder / name for name in _FILES if (folder / name).is_file()}) as copy:
+        try:
+            loaded = transformers.AutoTokenizer.from_pretrained(copy, trust_remote_code=False, **untyped)
+        except (ValueError, OSError):  # no class is named, or it is the folder's own code
+            if vocabulary.name in SENTENCEPIECE_FILES:
+                return load_sentencepiece(vocabulary, special_ids)
+            if "auto_map" in config and vocabulary.name != "tokenizer.json":
+                raise _only_as_code(folder, config.get("tokenizer_class")) from None
+            loaded = getattr(transformers, _CLASS_OF_FILE[vocabulary.name]).from_pretrained(copy, **untyped)
+            return _held(loaded, special_ids, guessed=set(ROLES) - set(_named_tokens(folder)))
     if loaded.is_fast:
         return _held(loaded, special_ids)
     if vocabulary.name in SENTENCEPIECE_FILES:
@@ -79,12 +85,16 @@ def load_folder(vocabulary: Path, special_ids: SpecialIds) -> Tokenizer:
 
 def load_merges(vocabulary: Path, merges: Path, special_ids: SpecialIds) -> Tokenizer:
     """GPT-2's two files, under any names."""
-    return _held(_transformers().GPT2TokenizerFast(str(vocabulary), str(merges)), special_ids)
+    with _tidied({"vocab.json": vocabulary, "merges.txt": merges}) as copy:
+        loaded = _transformers().GPT2TokenizerFast.from_pretrained(copy)
+    return _held(loaded, special_ids)
 
 
 def load_word_pieces(vocabulary: Path, lower_case: bool) -> Tokenizer:
     """BERT's list of pieces, under any name."""
-    return _held(_transformers().BertTokenizerFast(str(vocabulary), do_lower_case=lower_case), SpecialIds())
+    with _tidied({"vocab.txt": vocabulary}) as copy:
+        loaded = _transformers().BertTokenizerFast.from_pretrained(copy, do_lower_case=lower_case)
+    return _held(loaded, SpecialIds())
 
 
 def load_sentencepiece(file: Path, special_ids: SpecialIds) -> SentencePieceTokenizer:
@@ -100,6 +110,23 @@ def load_sentencepiece(file: Path, special_ids: SpecialIds) -> SentencePieceToke
             ids[token] = max(stated.get(token, 0), max(ids.values()) + 1)
     found = SpecialIds(**{f"{role}_id": ids[token] for role, token in named.items() if token})
     return SentencePieceTokenizer(model, special_ids.over(found), {token: ids[token] for token in added})
+
+
+@contextmanager
+def _tidied(files: Mapping[str, Path]) -> Iterator[Path]:
+    """A folder of copies under these names.
+
+    `transformers` fails on a byte-order mark, and skips the first and last lines of merges without looking at them.
+    """
+    with tempfile.TemporaryDirectory() as folder:
+        for name, file in files.items():
+            if name in SENTENCEPIECE_FILES:
+                shutil.copyfile(file, Path(folder, name))
+                continue
+            text = read_text(file).rstrip("\r\n") + "\n"
+            header = "#version: 0.2\n" if name == "merges.txt" and not text.startswith("#version") else ""
+            Path(folder, name).write_text(header + text, "utf-8")
+        yield Path(folder)
 
 
 def _held(loaded: Any, special_ids: SpecialIds, guessed: set[str] | None = None) -> HuggingFaceTokenizer:
