@@ -1,0 +1,9 @@
+"""Virtual NPUs: stand-ins for CANN's libraries, against which MindSpore's own Ascend backend loads and computes.
+
+`cann/` is what a job's process loads. It forwards each call to a process of its own, `device/`, which has the memory,
+the streams and the operators. Jobs never import this package, and nothing outside it knows of it.
+"""
+
+from dragon_ms.virtual.machine import CHIPS, Machine
+
+__all__ = ["CHIPS", "Machine"]
