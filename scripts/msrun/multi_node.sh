@@ -30,6 +30,13 @@ command -v msrun >/dev/null || refuse "msrun was not found. Run 'make setup', or
 words=()
 eval "words=($command)" # quotes inside COMMAND keep their meaning
 
+# msrun starts a scheduler wherever MASTER_ADDR is local. Of several nodes on one machine, only the first may have one.
+if ((node_rank)) && [[ $master_addr =~ ^(127\.|localhost$|\[?::1\]?$) ]]; then
+    [[ ${words[0]-} =~ ^(python3?|pytest)$ ]] || words=(python "${words[@]}") # as msrun does
+    unless_scheduler='import os, sys; os.getenv("MS_ROLE") == "MS_SCHED" or os.execvp(sys.argv[1], sys.argv[1:])'
+    words=(python -c "$unless_scheduler" "${words[@]}")
+fi
+
 options=(--worker_num "$workers" --local_worker_num "$local_workers" --master_addr "$master_addr" --master_port "$port"
     --node_rank "$node_rank" --log_dir "$log_dir" --cluster_time_out "$timeout" --join True)
 logs=()
@@ -139,7 +146,6 @@ elif ((status == STOPPED)) && ! { said "$SAVING" && said ': error: '; } >/dev/nu
     echo "The job was stopped, and saved nothing more." >&2
     exit $STOPPED
 fi
-cat "$msrun_log" >&2
 echo "The job failed. Each worker's log is in $log_dir." >&2
-said ': error: ' >&2
+said ': error: ' >&2 || cat "$msrun_log" >&2
 exit $((status == STOPPED ? 1 : status))
