@@ -74,7 +74,9 @@ def merge_models(models: Sequence[StoredModel], path: Path, *, allow_unrelated: 
         name: LazyTensor(TensorInfo(spec.shape, "float32"), partial(_join, members, name, spec.axes.find("n")))
         for name, spec in weight_specs(settings).items()
     }
-    return StoredModel(path, settings, stored_whole(path, tensors), models[0].tokenizer_dir, recorded_lineage=lineage)
+    merged = StoredModel(path, settings, stored_whole(path, tensors), models[0].tokenizer_dir, recorded_lineage=lineage)
+    merged.stream_length = min(model.stream_length or 0 for model in models) or None
+    return merged
 
 
 def bdh_settings(model: StoredModel) -> ModelSettings:

@@ -150,6 +150,7 @@ class ExportRecord(Record):
     model: dict[str, Any]
     step: Size | None = None
     lineage: list[Ancestor] = []
+    stream_length: Size | None = None
     checksums: ExportChecksums | None = None
     """Someone who edits the files by hand removes it."""
 

@@ -33,6 +33,7 @@ from dragon_ms.checkpoint.tensor_file import open_tensors, write_tensors
 from dragon_ms.checkpoint.tensors import Box, LazyTensor, TensorInfo, TensorSet, stored_whole
 from dragon_ms.config import Architecture, parse_model_settings
 from dragon_ms.config.paths import expand_home
+from dragon_ms.data.file_kinds import not_a_model
 from dragon_ms.data.tokenizers import PretokenizedTokenizer, Tokenizer, load_tokenizer
 from dragon_ms.durable import new_output
 from dragon_ms.errors import CheckpointError, ConfigError, DataError
@@ -59,6 +60,8 @@ class StoredModel:
     recorded_lineage: Lineage = ()
     packed: dict[str, PackedWeight] = field(default_factory=dict)
     """The codes of a packed export. Reading such a weight gives a master weight with the same codes."""
+    stream_length: int | None = None
+    """The tokens over which training carried its state, if it carried any from step to step."""
 
     def __post_init__(self) -> None:
         # A checkpoint holds optimizer state too; anything else must hold the model's weights and no more.
@@ -118,17 +121,17 @@ def open_model(path: str | Path) -> StoredModel:
     if not path.exists():
         raise CheckpointError(f"{path} does not exist. Name a run's output folder, a checkpoint or an export.")
     if path.is_file():
-        raise CheckpointError(
-            f"{path} is a single file without a model's settings. If it holds Pathway's weights, import them first: "
-            f"dragon convert {path} DST --from pathway --n_layer L"
-        )
+        raise CheckpointError(not_a_model(path))
     raise CheckpointError(f"{path} holds no checkpoint and no export ({SETTINGS_FILE} with {WEIGHTS_FILE}).")
 
 
 def model_of(checkpoint: Checkpoint) -> StoredModel:
     settings = _stored_settings(checkpoint.meta.get("model"), checkpoint.path / META_FILE)
     records = checkpoint.step, checkpoint.meta, checkpoint.lineage
-    return StoredModel(checkpoint.path, settings, checkpoint, checkpoint.tokenizer_dir, *records)
+    stream_length = checkpoint.meta.get("data", {}).get("stream length")
+    return StoredModel(
+        checkpoint.path, settings, checkpoint, checkpoint.tokenizer_dir, *records, stream_length=stream_length
+    )
 
 
 def tokenizer_of(stored: StoredModel) -> Tokenizer:
@@ -158,7 +161,11 @@ def write_export(model: StoredModel, folder: Path, dtype: str = "float32", *, pa
         codes, metadata = pack_weights(model.settings, model.lazy_weights(), model.packed)
         tensors = {name: tensor for name, tensor in tensors.items() if name not in names} | codes
     record = ExportRecord(
-        format_version=FORMAT_VERSION, model=model.settings.to_mapping(), step=model.step, lineage=list(model.lineage)
+        format_version=FORMAT_VERSION,
+        model=model.settings.to_mapping(),
+        step=model.step,
+        lineage=list(model.lineage),
+        stream_length=model.stream_length,
     )
     with new_output(folder) as draft:
         draft.mkdir()
@@ -173,7 +180,9 @@ def _open_export(folder: Path) -> StoredModel:
     settings = _stored_settings(record.model, folder / SETTINGS_FILE)
     tensors, packed = open_packed(folder / WEIGHTS_FILE, settings, *open_tensors(folder / WEIGHTS_FILE))
     source, lineage = stored_whole(folder, tensors), tuple(record.lineage)
-    model = StoredModel(folder, settings, source, tokenizer_in(folder), record.step, {}, lineage, packed)
+    model = StoredModel(
+        folder, settings, source, tokenizer_in(folder), record.step, {}, lineage, packed, record.stream_length
+    )
     if record.checksums:
         _verify_export(folder, record.checksums)
     return model

@@ -61,9 +61,8 @@ def begin_writing(home: RunFolder, world: World) -> None:
     on_primary(world, take_over)
 
 
-def describe_run(config: Config, tokenizer: Tokenizer, manifest: Json, folder: Path | None = None) -> None:
+def describe_run(config: Config, tokenizer: Tokenizer, manifest: Json, folder: Path) -> None:
     """Writes the files that say what the run is."""
-    folder = folder or config.output_dir
     tokenizer.save(folder / TOKENIZER_FOLDER)
     write_whole(folder / CONFIG_FILE, dump_config(config))
     write_manifest(folder, manifest)

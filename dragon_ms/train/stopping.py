@@ -4,7 +4,6 @@ The first two cannot be told apart: each run of a graph installs MindSpore's own
 """
 
 import atexit
-import ctypes
 import os
 import re
 import signal
@@ -17,8 +16,6 @@ from typing import Any
 from dragon_ms.errors import DragonError
 
 _ECHO_SECONDS = 2.0  # launchers pass on a signal that their workers have already had
-_JOINED_MSRUN = re.compile(r"(msrun|cluster\.run) (.* )?--join[ =]True ")
-_PR_SET_PDEATHSIG = 1
 
 
 class Stopped(DragonError):
@@ -64,11 +61,14 @@ def end_with_msrun() -> None:
         return
     import psutil
 
+    from dragon_ms.runtime.child import end_with_parent
+    from dragon_ms.runtime.launch import is_msrun
+
     with suppress(psutil.Error):
         msrun = psutil.Process(os.getppid())
-        if not _JOINED_MSRUN.search(" ".join(msrun.cmdline())):
+        if not (is_msrun(msrun) and re.search(" --join[ =]True ", " ".join(msrun.cmdline()))):
             return
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGTERM))
+        end_with_parent(signal.SIGTERM)
         if os.getppid() != msrun.pid:
             signal.raise_signal(signal.SIGTERM)
         tails = [child for child in msrun.children() if child.name() == "tail"]

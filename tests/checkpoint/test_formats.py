@@ -12,7 +12,7 @@ import pytest
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
-from dragon_ms.checkpoint import ckpt, open_checkpoint, open_model, write_export
+from dragon_ms.checkpoint import CheckpointStore, ckpt, open_checkpoint, open_model, write_export
 from dragon_ms.checkpoint.reshard import reshard
 from dragon_ms.checkpoint.tensors import BFLOAT16
 from dragon_ms.config import parse_model_settings
@@ -173,7 +173,7 @@ def test_weights_that_do_not_fit_are_refused_with_every_difference(run):
         ("run new --to checkpoint --dtype fp16", "keeps float32"),
         ("run new --to ckpt --dst_strategy empty", "cannot go with --to ckpt"),
         ("run new --dst_strategy empty", "holds no strategy file"),
-        ("bare.safetensors new", "--from pathway --n_layer L"),
+        ("bare.safetensors new", "DST --from pathway"),
         ("bare.safetensors new --from pathway", "Add --n_layer L"),
         ("bare.safetensors new --from pathway --n_layer 0", "n_layer must be greater than 0"),
         ("export/model.safetensors new --from pathway --n_layer 1", "norm.beta is not a weight"),
@@ -203,6 +203,15 @@ def test_the_files_of_format_1_still_open():
     for name, weight in open_model(checkpoint.path).weights.items():
         assert_same(export.weights[name], weight)
     assert_same(checkpoint.read("adam_m.encoder"), np.arange(256, dtype=np.float32).reshape(2, 8, 16))
+
+
+def test_the_length_of_the_training_streams_survives_conversions(dragon, tmp_path):
+    meta = {"model": SETTINGS.to_mapping(), "data": {"stream length": 4096}}
+    CheckpointStore(tmp_path / "run").save(1, training_state(), meta)
+    dragon("convert", tmp_path / "run", tmp_path / "export")
+    dragon("merge", tmp_path / "export", tmp_path / "export", tmp_path / "merged")
+    dragon("convert", tmp_path / "merged", tmp_path / "step", "--to", "checkpoint")
+    assert open_model(tmp_path / "step").stream_length == 4096
 
 
 def test_the_scripts_take_mindformers_flags(run, tmp_path):
