@@ -1,7 +1,7 @@
 """`quant` and `rho`: low-bit weights, activations and state."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Literal, cast
+from typing import TYPE_CHECKING, Any, Literal, cast
 
 from pydantic import Field, model_validator
 
@@ -146,6 +146,14 @@ class Quant(Section, dialect=dialects.QUANT):
         if self.act_format == "uint8_pos_exp" and set(self.target_modules) - {"encoder"}:
             raise BadKey("act_format", "is uint8_pos_exp, which cannot hold negative inputs; target only encoder")
         return self
+
+
+def inherited_quant(stored: dict[str, Any], stated: dict[str, Any]) -> dict[str, Any]:
+    """What a job keeps of a stored model's table: not the defaults that followed from a key which the job changes."""
+    changed = {key for key in stated if stated[key] != stored[key]}
+    derived = ["weight_format", "decoder_x_mode", "encoder_mode", "act_format"] if "protocol" in changed else []
+    derived += ["target_modules"] if "enable" in changed else []
+    return {key: value for key, value in stored.items() if key not in derived}
 
 
 class Rho(Section, dialect=dialects.RHO):

@@ -16,7 +16,7 @@ from dragon_ms.model.weights import weight_specs
 from dragon_ms.parallel.pipeline import Partition
 
 MESH_KEYS = ("data_parallel", "model_parallel", "context_parallel", "pipeline_stage")
-_SUGGESTIONS = 3
+SUGGESTIONS = 3
 _VALUES_IN_KIB = 256
 
 
@@ -148,6 +148,25 @@ def check_optimizer_split(config: Config) -> None:
         raise ConfigError("\n".join([problem, *_advice(config, None)]))
 
 
+def new_run_faults(config: Config) -> list[str]:
+    """Why a run cannot start on this mesh."""
+    faults = list(_faults(config, None)) if config.use_parallel else []
+    return faults or list(filter(None, [_unsplit_optimizer(config)]))
+
+
+def nearest_meshes(config: Config, workers: int) -> list[tuple[int, ...]]:
+    """Every mesh of so many workers, in the order of `MESH_KEYS`. The first differ least from the job's."""
+    asked = [getattr(config.parallel_config, key) for key in MESH_KEYS]
+    divisors = [ways for ways in range(1, workers + 1) if workers % ways == 0]
+
+    def distance(sizes: tuple[int, ...]) -> tuple[int, float]:
+        ratios = [abs(math.log(new / old)) for new, old in zip(sizes, asked, strict=True)]
+        return sum(map(bool, ratios)), sum(ratios[1:])  # data parallelism is the cheapest to change
+
+    others = (sizes for sizes in itertools.product(divisors, repeat=3) if workers % math.prod(sizes) == 0)
+    return sorted(((workers // math.prod(sizes), *sizes) for sizes in others), key=distance)
+
+
 def split_batch(config: Config, replicas: int, stages: int, total: int | None = None) -> tuple[int, int] | None:
     """The global batch as rows in a micro-batch, never more than now, and enough micro-batches to fill the pipeline."""
     rows, remainder = divmod(total or config.global_batch_size, replicas)
@@ -203,7 +222,7 @@ def _unsplit_optimizer(config: Config) -> str | None:
     return (
         f"parallel.enable_parallel_optimizer would leave the largest weights whole. It cuts their first axis (BDH's "
         f"heads), of which a rank has {first}, and no even share of the {copies} replicas{limit} divides that. "
-        "Pass --parallel.enable_parallel_optimizer False, or change the layout."
+        "Set it to false, or change the layout."
     )
 
 
@@ -272,22 +291,12 @@ def _model_faults(config: Config) -> Iterator[str]:
 
 def _advice(config: Config, workers: int | None) -> list[str]:
     """The working meshes for these workers that differ least from the one asked for, with its global batch."""
-    mesh, workers = config.parallel_config, workers or _size(config)
+    workers = workers or _size(config)
     if workers == 1:
         return ["To run the same global batch in one process, pass --use_parallel False."]
-    asked = [getattr(mesh, key) for key in MESH_KEYS]
-    divisors = [ways for ways in range(1, workers + 1) if workers % ways == 0]
-
-    def distance(sizes: tuple[int, ...]) -> tuple[int, float]:
-        ratios = [abs(math.log(new / old)) for new, old in zip(sizes, asked, strict=True)]
-        return sum(map(bool, ratios)), sum(ratios[1:])  # data parallelism is the cheapest to change
-
-    others = (sizes for sizes in itertools.product(divisors, repeat=3) if workers % math.prod(sizes) == 0)
-    meshes = sorted(((workers // math.prod(sizes), *sizes) for sizes in others), key=distance)
-    total = config.global_batch_size
-    if working := list(
-        itertools.islice(filter(None, (_working(config, sizes, total) for sizes in meshes)), _SUGGESTIONS)
-    ):
+    meshes, total = nearest_meshes(config, workers), config.global_batch_size
+    suggestions = filter(None, (_working(config, sizes, total) for sizes in meshes))
+    if working := list(itertools.islice(suggestions, SUGGESTIONS)):
         return [f"The nearest layouts that work on {workers} workers:", *working]
     for sizes in meshes:
         replicas, *_, stages = sizes
@@ -308,7 +317,7 @@ def _working(config: Config, sizes: tuple[int, ...], rows: int) -> str | None:
     changes = {key: value for key, value in wanted.items() if attrgetter(key)(config) != value}
     try:
         candidate = derive_config(config, changes)
-        if any(_faults(candidate, None)) or _unsplit_optimizer(candidate):
+        if new_run_faults(candidate):
             return None
         Layout.from_config(candidate)
     except ConfigError:  # a variant rules the mesh out, or offset or recompute is written for other stages

@@ -1,18 +1,19 @@
 """Fits a shipped YAML file to a cluster, keeping its global batch."""
 
+import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import dragon_ms.config
-from dragon_ms.config import Config
+from dragon_ms.config import Config, derive_config
 from dragon_ms.config.explain import validate
 from dragon_ms.config.layers import read_with_bases
 from dragon_ms.config.load import parse_document
 from dragon_ms.config.section import nearest
 from dragon_ms.errors import ConfigError
-from dragon_ms.parallel.layout import Layout, check_optimizer_split, split_batch
+from dragon_ms.parallel.layout import MESH_KEYS, SUGGESTIONS, Layout, nearest_meshes, new_run_faults, split_batch
 
 RECIPE_FOLDER = Path(dragon_ms.config.__file__).parent / "recipes"
 
@@ -53,10 +54,25 @@ def find_recipe(name: str) -> Path:
 def fit_recipe(file: Path, cluster: Cluster) -> tuple[dict[str, Any], Config]:
     """The file's settings with its bases merged in and its layout changed, as plain values and checked."""
     document = read_with_bases(file)
-    config = parse_document(document, _changes(validate(Config, document.values, document.origins), cluster))
+    recipe = validate(Config, document.values, document.origins)
+    config = parse_document(document, _changes(recipe, cluster))
+    if faults := new_run_faults(config):
+        workers = math.prod(getattr(config.parallel_config, key) for key in MESH_KEYS)
+        working = (sizes for sizes in nearest_meshes(config, workers) if _fits(recipe, cluster, sizes))
+        flags = "  --tensor_parallel {1} --context_parallel {2} --pipeline_parallel {3}"
+        lines = [flags.format(*sizes) for sizes in itertools.islice(working, SUGGESTIONS)]
+        raise ConfigError("\n".join([*faults, *(["The nearest layouts that work:", *lines] if lines else [])]))
     Layout.from_config(config)
-    check_optimizer_split(config)
     return document.values, config
+
+
+def _fits(recipe: Config, cluster: Cluster, mesh: tuple[int, ...]) -> bool:
+    _, tensor, context, stages = mesh
+    try:
+        changes = _changes(recipe, replace(cluster, tensor=tensor, context=context, pipeline=stages))
+        return not new_run_faults(derive_config(recipe, changes))
+    except ConfigError:
+        return False
 
 
 def _changes(config: Config, cluster: Cluster) -> dict[str, Any]:

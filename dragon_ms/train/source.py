@@ -8,6 +8,8 @@ from dragon_ms.checkpoint import StoredModel, open_model
 from dragon_ms.checkpoint.store import CHECKPOINT_FOLDER
 from dragon_ms.checkpoint.stored_model import tokenizer_of
 from dragon_ms.config import Config, parse_model_settings
+from dragon_ms.config.low_bit import inherited_quant
+from dragon_ms.config.tokenizer import TokenizerSettings
 from dragon_ms.data import Tokenizer
 from dragon_ms.data.vocabulary import is_copy_of
 from dragon_ms.errors import ConfigError
@@ -22,6 +24,8 @@ class Source:
     model: StoredModel
     vocabulary: StoredModel | None
     """The model whose ids the job uses. Only `init_transfer` makes it another than `model`, or none."""
+    asked: TokenizerSettings | None = None
+    """The job's own `tokenizer` section."""
 
     def under(self, config: Config) -> Config:
         """The job's settings, with the model keys that they leave unset taken from the stored model."""
@@ -35,6 +39,8 @@ class Source:
         for rivals in self.model.settings.rivals:  # two ways to say one thing: the job's wins, else the first
             chosen = next((key for key in rivals if stated.get(key) is not None), rivals[0])
             stored = {key: value for key, value in stored.items() if key == chosen or key not in rivals}
+        if "quant" in stated:
+            stored["quant"] = inherited_quant(stored["quant"], stated["quant"])
         config = config.with_model(parse_model_settings(_laid_over(stored, stated)))
         if self.vocabulary:
             self.vocabulary.check_fits(config.training_model_settings)
@@ -48,18 +54,25 @@ class Source:
         stored, asked = tokenizer_of(self.vocabulary), config.tokenizer
         if asked is None or is_copy_of(stored, asked):
             return stored
-        would_be_fitted = asked.can_be_fitted and not (asked.vocab_path and asked.vocab_path.exists())
-        if not would_be_fitted or stored.kind in ("byte", "pretokenized"):
-            return None
-        if _FITTED_KINDS[asked.type] != stored.kind or asked.vocab_size not in (None, stored.vocab_size):
-            logger.warning(
-                "The tokenizer section has no effect: the job keeps its parent's vocabulary (%s). "
-                "To fit a new one, set training.init_transfer.fresh_vocabulary",
-                stored,
-            )
-        return stored
+        return stored if _would_be_fitted(asked) and stored.kind not in ("byte", "pretokenized") else None
 
     def check_tokenizer(self, tokenizer: Tokenizer) -> None:
+        """For a run that starts from these weights."""
+        asked = self.asked
+        if self.vocabulary and asked and _would_be_fitted(asked):
+            size = asked.vocab_size or tokenizer.vocab_size
+            if _FITTED_KINDS[asked.type] != tokenizer.kind or size < tokenizer.vocab_size:
+                raise ConfigError(
+                    f"The tokenizer section asks for a new vocabulary, but the weights in {self.vocabulary.path} have "
+                    f"their own ({tokenizer}). Remove the section, or fine-tune with a new embedding and head: "
+                    "training.init_transfer.fresh_vocabulary."
+                )
+            if size > tokenizer.vocab_size:  # it may be the parent's own section: a fit to a short text stops early
+                logger.warning(
+                    "The job keeps its parent's vocabulary (%s). "
+                    "To fit one of %d ids, set training.init_transfer.fresh_vocabulary",
+                    *(tokenizer, size),
+                )
         if self.vocabulary and not same_vocabulary(stored := tokenizer_of(self.vocabulary), tokenizer):
             raise ConfigError(
                 f"The model in {self.vocabulary.path} was trained with another tokenizer ({stored}) than this job's "
@@ -86,8 +99,12 @@ def open_source(config: Config) -> Source | None:
     if trains and transfer.fresh_vocabulary:
         return Source(model, None)
     if trains and transfer.interface_checkpoint_path and transfer.reads_interface_ends:
-        return Source(model, open_model(transfer.interface_checkpoint_path))
-    return _as_it_is(model)
+        return Source(model, open_model(transfer.interface_checkpoint_path), config.tokenizer)
+    return Source(model, model, config.tokenizer)
+
+
+def _would_be_fitted(asked: TokenizerSettings) -> bool:
+    return asked.can_be_fitted and not (asked.vocab_path and asked.vocab_path.exists())
 
 
 def _as_it_is(model: StoredModel) -> Source:

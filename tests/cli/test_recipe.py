@@ -77,3 +77,11 @@ def test_a_cluster_that_cannot_work_is_refused(dragon, tmp_path, monkeypatch, wo
     assert status == 2
     assert message in err
     assert [(file.name, file.read_text()) for file in tmp_path.iterdir()] == [("taken.yaml", "mine")]
+
+
+def test_the_flags_that_a_refused_cluster_suggests_work(dragon):
+    asked = ("recipe", "pretrain", "--devices_per_node", 24, "-o", "-")
+    lines = [line for line in dragon(*asked, "--tensor_parallel", 3).err.splitlines() if line.startswith("  --")]
+    assert len(lines) == 3
+    for line in lines:
+        assert "a global batch of 128 rows" in dragon(*asked, *line.split()).out

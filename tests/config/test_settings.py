@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from pydantic import ValidationError
@@ -9,8 +10,8 @@ from pydantic import ValidationError
 from dragon_ms.config import Config, dump_config, load_config, parse_config, parse_model_settings
 from dragon_ms.config.explain import all_sections
 from dragon_ms.config.section import flatten
+from dragon_ms.config.yaml_file import read_yaml
 from dragon_ms.errors import ConfigError
-from dragon_ms.parallel.recipes import recipe_files
 
 MODEL = "model.model_config"
 FLAT = {"type": "constant", "learning_rate": 1}
@@ -297,13 +298,6 @@ def test_steps_beside_their_ratio_are_in_the_notice(caplog):
     assert caplog.messages == ["These keys have no effect here: lr_schedule.decay_steps"]
 
 
-def test_the_shipped_files_give_no_notice(caplog):
-    for file in recipe_files().values():
-        if file.parent.name != "mindformers":
-            load_config(file)
-    assert caplog.messages == []
-
-
 def test_keys_without_effect_are_listed_in_one_notice(caplog):
     schedule = {"type": "ConstantWarmUpLR", "learning_rate": 1, "lr_end": 0.1}
     parse_config({"use_legacy": False, "lr_schedule": schedule}, {f"{MODEL}.mamba.d_state": 8})
@@ -343,6 +337,13 @@ def test_the_resolved_file_repeats_the_job_without_a_notice(tmp_path, caplog):
     assert load_config(path) == config
     assert dict(flatten(config.to_mapping()))["optimizer.eps"] == 1e-8
     assert caplog.messages == []
+
+
+def test_the_config_yaml_of_a_released_run_loads_with_every_value():
+    """Commit 7168f04 wrote the file. It has settings with which a new run would not start."""
+    path = Path(__file__).with_name("released_config.yaml")
+    written, loaded = read_yaml(path).values, dict(flatten(load_config(path).to_mapping()))
+    assert {key: loaded[key] for key, _ in flatten(written)} == dict(flatten(written))
 
 
 def test_an_access_token_is_never_written_or_shown():

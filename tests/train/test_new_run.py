@@ -1,5 +1,8 @@
 """A new run does what its settings ask for, or is refused."""
 
+from pathlib import Path
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
@@ -8,6 +11,7 @@ from dragon_ms.errors import ConfigError
 from dragon_ms.model.init import initial_weight
 from dragon_ms.model.weights import read_under
 from dragon_ms.train.new_run import check_new_run
+from dragon_ms.train.source import Source
 
 MODEL = {"n_embd": 8, "n_head": 2, "latent_total": 32, "vocab_size": 16, "rotary_embedding": "rope"}
 
@@ -41,3 +45,22 @@ def test_stored_frequencies_follow_the_jobs_settings(change):
     expected = initial_weight(settings, "rope_frequencies", 0)
     np.testing.assert_allclose(read("rope_frequencies", (slice(4, 12),)), expected[4:12], rtol=1e-6)
     np.testing.assert_array_equal(read("encoder"), initial_weight(stored, "encoder", 0))
+
+
+@pytest.mark.parametrize(
+    ("parent", "stated", "formats"),
+    [
+        ({}, {"enable": True, "protocol": "bitnet_b158"}, ("int8", "ternary158", "ternary158")),
+        ({"enable": True, "protocol": "bitnet_b158"}, {"protocol": "bitnet_b1"}, ("int8", "sign1", "sign1")),
+        (
+            {"enable": True, "protocol": "bitnet_b1", "encoder_mode": "int8"},
+            {"enable": True, "protocol": "bitnet_b1"},
+            ("int8", "sign1", "int8"),
+        ),
+    ],
+)
+def test_a_fine_tune_gets_the_formats_of_the_protocol_that_it_chooses(parent, stated, formats):
+    settings = parse_model_settings(MODEL | {"quant": parent})
+    stored = SimpleNamespace(path=Path("parent"), settings=settings, check_fits=lambda settings: None)
+    config = Source(stored, stored).under(parse_config({"model": {"model_config": {"quant": stated}}}))
+    assert tuple(config.model_settings.quant.weight_formats.values()) == formats

@@ -148,9 +148,10 @@ def test_a_fine_tune_never_starts_from_fresh_weights(train):
     assert "set load_checkpoint" in train("run", "--run_mode", "finetune", "--resume_training", status=2).err
 
 
-def test_a_tokenizer_that_gives_way_to_the_parents_is_named(train):
+def test_a_tokenizer_that_is_not_the_parents_is_refused(train):
     train("parent", "--tokenizer.type", "char")
     child = "--load_checkpoint", "parent", *ONE_IDLE_STEP
 
-    assert "keeps its parent's vocabulary" in train("bpe", *child, "--tokenizer", "{type: bpe, vocab_size: 300}").err
-    assert "keeps its parent's vocabulary" not in train("char", *child, "--tokenizer.type", "char").err
+    other = train("bpe", *child, "--tokenizer", "{type: bpe, vocab_size: 300}", status=2)
+    assert "asks for a new vocabulary" in other.err
+    train("char", *child, "--tokenizer.type", "char")
