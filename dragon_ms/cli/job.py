@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from dragon_ms.cli.megatron_flags import refuse_training_flags
 from dragon_ms.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -55,16 +56,18 @@ def add_job_arguments(parser: argparse.ArgumentParser, *, config_required: bool 
     )
     group.add_argument("--options", nargs="+", action="extend", default=[], metavar="KEY=VALUE", help="sets each key")
     for flag, key in KEY_OF_FLAG.items():
+        spellings = dict.fromkeys([f"--{flag}", f"--{flag.replace('_', '-')}"])
         if flag in _SWITCHES:
-            group.add_argument(f"--{flag}", nargs="?", const="True", metavar="BOOL", help=f"sets {key}")
+            group.add_argument(*spellings, nargs="?", const="True", metavar="BOOL", help=f"sets {key}")
         else:
-            group.add_argument(f"--{flag}", metavar="VALUE", help=f"sets {key}")
+            group.add_argument(*spellings, metavar="VALUE", help=f"sets {key}")
     group.add_argument("--predict_data", nargs="+", metavar="TEXT", help="sets input_data")
     parser.set_defaults(dotted_flags=[])
 
 
 def job_overrides(args: argparse.Namespace) -> list[str]:
     """The command line's overrides as `key=value` texts, which another process can be given after `--options`."""
+    refuse_training_flags(args.dotted_flags)
     overrides = [f"{key}={value}" for flag, key in KEY_OF_FLAG.items() if (value := getattr(args, flag)) is not None]
     if args.predict_data:
         overrides.append(f"input_data={json.dumps(args.predict_data, ensure_ascii=False)}")

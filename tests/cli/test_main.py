@@ -8,6 +8,7 @@ import pytest
 
 from dragon_ms.cli.job import add_job_arguments, load_job
 from dragon_ms.cli.main import COMMANDS
+from dragon_ms.cli.megatron_flags import KEY_OF_TRAINING_FLAG
 from dragon_ms.errors import ConfigError
 
 REPOSITORY = Path(__file__).parents[2]
@@ -65,6 +66,18 @@ def test_no_command_lists_them_all(dragon):
 @pytest.mark.parametrize("words", [("trian",), ("inspect", "a", "--jsn"), ("train",)])
 def test_a_wrong_command_line_has_status_2(dragon, words):
     assert dragon(*words).status == 2
+
+
+@pytest.mark.parametrize("flag", KEY_OF_TRAINING_FLAG)
+def test_each_of_megatrons_flags_gets_a_key_that_exists(flag):
+    key = KEY_OF_TRAINING_FLAG[flag].split()[0]
+    with pytest.raises(ConfigError, match=f"{flag} is --{key}"):
+        job_of(flag, "1", "--max-steps", "3")
+    loader = "train_dataset.data_loader={type: BlendedMegatronDatasetDataLoader, config: {data_path: [a]}}"
+    try:
+        job_of("--options", *[loader] * key.startswith("train_dataset"), f"{key}=1")
+    except ConfigError as error:  # 1 is no value for some
+        assert "not a known key" not in str(error)
 
 
 def test_mindformers_flags_dotted_flags_and_options_all_set_keys():

@@ -13,6 +13,7 @@ from dragon_ms.config import Config
 from dragon_ms.config.data import TokenizerSettings
 from dragon_ms.data import Samples, Tokenizer, TrainBatches, TrainingData, build_tokenizer, open_validation, read_text
 from dragon_ms.data.cache import digest
+from dragon_ms.data.input_files import format_of_name
 from dragon_ms.data.samples import PADDING, CorpusShare, SampleRules
 from dragon_ms.errors import DataError
 
@@ -97,7 +98,7 @@ def _read(path: Path) -> Iterator[tuple[str, str, dict[str, Any]]]:
         place = f"{path}, line {number}"
         if not line.strip():
             continue
-        if ".jsonl" not in path.suffixes:
+        if format_of_name(path) != "jsonl":
             yield place, line, {}
             continue
         try:
