@@ -6,7 +6,7 @@ from pathlib import Path
 from dragon_ms import native, runtime
 from dragon_ms.errors import ConfigError
 
-_ASCEND_OPTIONS = ("simulate", "config", "dtype", "only", "device_id")
+_ASCEND_OPTIONS = ("simulate", "config", "dtype", "only", "device_id", "small")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,6 +28,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     ascend.add_argument(
         "--dtype", choices=["float32", "float16", "bfloat16"], help="one compute type (default: all, or the job's)"
+    )
+    ascend.add_argument(
+        "--small",
+        action="store_const",
+        const=True,
+        help="on a device: check the small ragged sizes of --simulate, in place of those worth timing",
     )
     ascend.add_argument("--only", metavar="WORD", help="the checks whose names hold this word")
     ascend.add_argument("--device_id", type=int, metavar="N", help="the NPU to use (default: 0)")

@@ -12,6 +12,7 @@ from dragon_ms.errors import ConfigError
 from dragon_ms.ops.ascend import suite, toolchain, trial
 from dragon_ms.ops.ascend.calls import Call
 from dragon_ms.ops.ascend.runner import COMPUTE_TYPES
+from dragon_ms.runtime.device import INSTEAD
 
 if TYPE_CHECKING:
     from dragon_ms.ops.ascend.checks import Report
@@ -20,13 +21,16 @@ NamedCalls = list[tuple[str, Call]]
 
 
 def check_ascend(args: argparse.Namespace) -> int:
+    if args.small and (args.simulate or args.config):
+        raise ConfigError("--small chooses the sizes for a device, and goes with neither --simulate nor --config.")
     if args.device_id is not None and (args.simulate or args.device_id < 0):
         raise ConfigError("--device_id takes the number of an NPU, from 0, and does not go with --simulate.")
     if not args.simulate:
         try:
-            runtime.check_device("Ascend")
-        except ConfigError:
-            raise ConfigError("This machine has no Ascend NPU. Add --simulate to check the kernels here.") from None
+            runtime.check_device("Ascend", args.device_id or 0)
+        except ConfigError as error:
+            cause = str(error).removesuffix(INSTEAD).removeprefix("device_target is Ascend, but ")
+            raise ConfigError(f"The kernels need a device, but {cause}Add --simulate to check them here.") from None
     missing = toolchain.compiler_missing() if args.simulate else toolchain.launcher_missing()
     if missing := missing or toolchain.import_failure():
         raise ConfigError(f"The Ascend kernels cannot be checked: {missing}.")
@@ -54,7 +58,7 @@ def _chosen_calls(args: argparse.Namespace) -> NamedCalls:
         if not calls:
             raise ConfigError(f"The model of {args.config} has no operator with Ascend kernels.")
     else:
-        of_type = suite.simulated_calls if args.simulate else suite.device_calls
+        of_type = suite.simulated_calls if args.simulate or args.small else suite.device_calls
         calls = [named for dtype in ([args.dtype] if args.dtype else COMPUTE_TYPES) for named in of_type(dtype).items()]
     if chosen := [(name, call) for name, call in calls if (args.only or "") in name]:
         return chosen
@@ -102,16 +106,17 @@ def _print_report(report: "Report") -> None:
 def _on_device(calls: NamedCalls, context: ContextSettings) -> list[bool]:
     """A Markdown table."""
     packages = _versions("dragon-ms", "mindspore", "triton-ascend")
-    print(f"{packages}, CANN {toolchain.cann_version()}, Python {platform.python_version()}, {platform.machine()}\n")
+    device = runtime.device_of(context)
+    print(f"{device}; {packages}, Python {platform.python_version()}, {platform.machine()}\n")
     print("Errors are against the plain form. Times are for the forward and the backward pass together.\n")
     print("| Check | Type | Size | Device | Error | Triton ms | Plain ms | Result |\n" + "|---" * 8 + "|")
     verdicts = []
     for name, call in calls:
         declined = call.unsupported()
         outcome = trial.Outcome() if declined else trial.in_child(call, context)
-        _, error, *times, device = dataclasses.astuple(outcome)
+        _, error, *times = dataclasses.astuple(outcome)
         result = f"declined: {declined}" if declined else f"FAILED: {outcome.failure}" if outcome.failure else "ok"
-        cells = name, call.spec.compute_dtype, call, device or "-", _figure(error), *(_figure(t, ".2f") for t in times)
+        cells = name, call.spec.compute_dtype, call, device, _figure(error), *(_figure(t, ".2f") for t in times)
         print("|", " | ".join(str(cell).replace("|", "/") for cell in (*cells, result)), "|", flush=True)
         if not declined:
             verdicts.append(outcome.failure is None)

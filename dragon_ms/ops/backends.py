@@ -2,24 +2,17 @@
 
 import importlib
 import importlib.util
-import os
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from dragon_ms.errors import ConfigError
 
 if TYPE_CHECKING:
-    from dragon_ms.ops.ascend.referee import Referee
+    from dragon_ms.ops.ascend.autotune import Autotuner, Untried
     from dragon_ms.ops.form import Form
 
 FAST_FORM = {"CPU": "native", "Ascend": "triton"}
-FAST_FORM_VARIABLE = "DRAGON_FAST_FORM"  # `triton` runs the Ascend kernels on CPU, in Triton's interpreter
 READERS_OF_X = ("linear_attention", "normalized_attention", "gate_decode")
-
-_referee: "ContextVar[Referee | None]" = ContextVar("referee", default=None)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,38 +33,20 @@ def form_class(operator: str, form: str) -> "type[Form] | None":
     return getattr(importlib.import_module(module), form.title() + operator.title().replace("_", ""))
 
 
-@contextmanager
-def refereed_by(referee: "Referee | None") -> Iterator[None]:
-    """Models built inside use a Triton form only with this referee's consent."""
-    token = _referee.set(referee)
-    try:
-        yield
-    finally:
-        _referee.reset(token)
-
-
-def _fast_form(device: str) -> str | None:
-    asked = os.environ.get(FAST_FORM_VARIABLE)
-    if asked and asked not in FAST_FORM.values():
-        raise ConfigError(f"{FAST_FORM_VARIABLE} is '{asked}'; set it to native or triton, or unset it.")
-    return asked if asked and device == "CPU" else FAST_FORM.get(device)
-
-
 class Backends:
     """Builds operators in the fastest form that accepts them, and remembers each choice and its reason."""
 
-    def __init__(self, fused_kernels: bool | str = "auto", fast_form: str | None = None) -> None:
+    def __init__(self, fused_kernels: bool | str = "auto", autotuner: "Autotuner | Untried | None" = None) -> None:
         import mindspore as ms
 
-        self.fused_kernels = fused_kernels
+        self.fused_kernels, self.autotuner = fused_kernels, autotuner
         self.device = ms.get_context("device_target")
-        self.fast_form = fast_form or _fast_form(self.device)
-        self.referee = _referee.get()
-        if self.referee is None and self.device == "Ascend":  # no kernel runs on a device before it has been tried
-            from dragon_ms.ops.ascend.referee import Referee
+        self.fast_form = FAST_FORM.get(self.device)
+        if autotuner is None and self.device == "Ascend":  # no kernel runs on a device before it has been tried
+            from dragon_ms.ops.ascend.autotune import Autotuner
             from dragon_ms.ops.ascend.toolchain import own_device
 
-            self.referee = Referee(own_device())
+            self.autotuner = Autotuner(own_device())
         self.specs: dict[OperatorSpec, str] = {}  # each spec's form
         self.chosen: dict[str, str] = {}  # each operator's; "mixed" where layers of different sizes differ
         self.declined: dict[str, str] = {}
@@ -105,7 +80,7 @@ class Backends:
     def _objection(self, spec: OperatorSpec) -> str | None:
         cell = form_class(spec.operator, self.fast_form) if self.fast_form else None
         if cell is None:
-            return f"none exists for {'Ascend' if self.fast_form == 'triton' else self.device}"
-        if self.referee is None or self.fast_form != "triton":
+            return f"none exists for {self.device}"
+        if self.autotuner is None:
             return cell.declines(spec)
-        return self.referee.objection(spec, cell.declines(spec), must_be_faster=self.fused_kernels is not True)
+        return self.autotuner.objection(spec, cell.declines(spec), must_be_faster=self.fused_kernels is not True)

@@ -52,13 +52,6 @@ class Product(nn.Cell):
         return self.cast_result(product, ms.float32)
 
 
-def multiply_as_on_devices(model: nn.Cell) -> None:
-    """For a graph that is built on CPU to be compiled for a device."""
-    for _, cell in model.cells_and_names():
-        if isinstance(cell, Product):
-            cell.widen = False
-
-
 class HeadProduct(nn.Cell):
     """Each head's matrix applied to its own vectors, or to shared ones: [H or 1, B, T, D] by [H, D, N]."""
 

@@ -22,9 +22,9 @@ from dragon_ms.parallel.sharding import Mesh, shard
 from dragon_ms.parallel.transport import stage_cells
 
 
-def replicated_model(settings: Architecture, layout: Layout) -> LanguageModel:
+def replicated_model(settings: Architecture, layout: Layout, backends: Backends | None = None) -> LanguageModel:
     """The whole model, for one process or one replica."""
-    model = new_model(settings)
+    model = new_model(settings, backends=backends)
     mark_recomputation(model.blocks, layout)
     return model
 

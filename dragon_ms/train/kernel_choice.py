@@ -1,18 +1,19 @@
-"""The shapes at which a job's Ascend kernels are tried, and the referee that its ranks share."""
+"""The shapes at which a job's Ascend kernels are tried, and the autotuner that its ranks share."""
 
+import platform
 from typing import Any
 
 from dragon_ms.checkpoint import Checkpoint
+from dragon_ms.checkpoint.run_folder import log_file
 from dragon_ms.config import Config
 from dragon_ms.model import new_model
+from dragon_ms.ops.ascend.autotune import Autotuner
 from dragon_ms.ops.ascend.calls import Call, Piece
-from dragon_ms.ops.ascend.referee import Referee
 from dragon_ms.ops.ascend.toolchain import own_device
 from dragon_ms.ops.backends import Backends, form_class
 from dragon_ms.parallel import World
 from dragon_ms.parallel.layout import Layout
 
-TRIED_ON = "Ascend"
 RECORD_KEY = "kernel_trials"  # in the manifest, and in a checkpoint's meta.json
 
 
@@ -38,14 +39,18 @@ def job_calls(config: Config) -> list[Call]:
     return [piece.call(spec) for spec in backends.specs if form_class(spec.operator, "triton")]
 
 
-def job_referee(config: Config, world: World, resumed: Checkpoint | None) -> Referee | None:
-    """None on any device but Ascend, where nothing is tried."""
-    if config.context.device_target != TRIED_ON:
-        return None
+def job_backends(config: Config, world: World, resumed: Checkpoint | None = None) -> Backends:
+    """On Ascend the first rank of each host tries the kernels: its ranks share their software, and its cores."""
+    fused_kernels = config.model_settings.fused_kernels
+    if config.context.device_target != "Ascend":
+        return Backends(fused_kernels)
     kept = resumed.meta.get(RECORD_KEY, ()) if resumed else ()
-    return Referee(own_device(config.context), job_piece(config), world.gather, kept)
+    logs = None if config.run_mode == "eval" else log_file(config.output_dir, world.rank).parent  # it writes no files
+    tries = world.gather(platform.node()).index(platform.node()) == world.rank
+    autotuner = Autotuner(own_device(config.context), job_piece(config), world.gather, kept, logs, tries)
+    return Backends(fused_kernels, autotuner)
 
 
-def record_of(referee: Referee | None) -> dict[str, Any]:
+def record_of(backends: Backends) -> dict[str, Any]:
     """What the manifest and each checkpoint add."""
-    return {RECORD_KEY: referee.record()} if referee else {}
+    return {RECORD_KEY: backends.autotuner.record()} if isinstance(backends.autotuner, Autotuner) else {}

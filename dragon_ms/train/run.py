@@ -15,6 +15,7 @@ from dragon_ms.model.weights import read_under
 from dragon_ms.parallel import World
 from dragon_ms.runtime.launch import Launch, forget_other_jobs
 from dragon_ms.train.job import check_alone
+from dragon_ms.train.kernel_choice import job_backends
 from dragon_ms.train.log import RunLog
 from dragon_ms.train.loop import validation_scores
 from dragon_ms.train.result import RunResult
@@ -72,7 +73,7 @@ def _evaluate(config: Config, source: Source, log: RunLog) -> RunResult:
     with _joined(config, log) as world:
         from dragon_ms.train.step import make_step
 
-        step = make_step(config, config.training_model_settings, world)
+        step = make_step(config, config.training_model_settings, world, job_backends(config, world))
         step.load_weights(read_under(config.training_model_settings, source.model.settings, source.model.read))
         evaluation = summarise(validation_scores(step, valid), valid.batches(), tokenizer)
     logger.info("%s: %s", source.model.path, evaluation)

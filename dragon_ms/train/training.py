@@ -13,14 +13,14 @@ from dragon_ms.checkpoint import CheckpointStore
 from dragon_ms.checkpoint.lineage import run_lineage
 from dragon_ms.checkpoint.run_folder import FIRST_VALIDATION_FILE
 from dragon_ms.config import Config
-from dragon_ms.ops.backends import refereed_by
+from dragon_ms.ops.backends import Backends
 from dragon_ms.parallel import World
 from dragon_ms.runtime import device_of
 from dragon_ms.train import folder
 from dragon_ms.train.callbacks import Callback, Metrics, TensorBoard
 from dragon_ms.train.extension import Extension
 from dragon_ms.train.job import Checked, Job, resolve
-from dragon_ms.train.kernel_choice import job_referee, record_of
+from dragon_ms.train.kernel_choice import job_backends, record_of
 from dragon_ms.train.log import RunLog
 from dragon_ms.train.loop import Loop, validation_loss
 from dragon_ms.train.manifest import Json, build_manifest, write_json
@@ -54,32 +54,31 @@ def train(
             logger.info("The run ended at step %d. To go on, raise --max_steps above that.", start.done)
             return RunResult(start.done, valid_loss=start.checkpoint.valid_loss, checkpoint=start.checkpoint.path)
         sample = ClosingSample(config, job.data, world.size)
-        referee = job_referee(config, world, start.checkpoint)
-        cleanup.enter_context(refereed_by(referee))
+        backends = job_backends(config, world, start.checkpoint)
         anchored = replace(job, config=config.replace(output_dir=home.anchor))  # for whatever writes files
-        step = _make_step(anchored, world)
+        step = _make_step(anchored, world, backends)
         extensions = list(_extensions(job, step, world))
 
         folder.begin_writing(home, world)
         log.keep_in(home.anchor)
-        _describe(job, home.anchor, world, step, record_of(referee))
+        _describe(job, home.anchor, world, step, record_of(backends))
         log_summary(job, step.model.operators)
         _validate_first_weights(anchored, world, step)
         callbacks = [cleanup.enter_context(closing(each)) for each in _callbacks(anchored, world)]
-        loop = Loop(job, world, step, store, _meta(job) | record_of(referee), extensions, callbacks)
+        loop = Loop(job, world, step, store, _meta(job) | record_of(backends), extensions, callbacks)
         loop.run()
     skipped = f", {loop.skips.total} of them skipped" if loop.skips.total else ""
     logger.info("Finished %d steps%s. The model is in %s", loop.done, skipped, home.path)
     return RunResult(loop.done, loop.loss, loop.valid_loss, store.path_of(loop.done), sample.show(step.model))
 
 
-def _make_step(job: Job, world: World) -> "TrainStep":
+def _make_step(job: Job, world: World, backends: Backends) -> "TrainStep":
     from dragon_ms.train.step import make_step
 
     config, checkpoint, settings = job.config, job.start.checkpoint, job.config.training_model_settings
     read = checkpoint.read if checkpoint else first_weights(config, job.start.weights, job.data.tokenizer)
     # GDPO must score a continuation as it was sampled.
-    step = make_step(config, settings.without_dropout() if config.training.gdpo.enabled else settings, world)
+    step = make_step(config, settings.without_dropout() if config.training.gdpo.enabled else settings, world, backends)
     if checkpoint:
         step.restore(read, checkpoint.meta["counters"])
     else:

@@ -66,4 +66,9 @@ class Machine:
 
 
 def _before(variable: str, *folders: Path) -> str:
-    return os.pathsep.join(filter(None, [*map(str, folders), os.environ.get(variable)]))
+    """Without the folders of the CANN that is set up now, which would lend what ours lacks."""
+    other = os.environ.get("ASCEND_HOME_PATH")
+    kept = [
+        entry for entry in os.environ.get(variable, "").split(os.pathsep) if not (other and entry.startswith(other))
+    ]
+    return os.pathsep.join(filter(None, [*map(str, folders), *kept]))

@@ -1,4 +1,4 @@
-"""Launches kernels on an NPU from a MindSpore graph. Nothing in this file has run on a device.
+"""Launches kernels on an NPU from a MindSpore graph.
 
 It rests on `ops._ms_pyfunc`, a private decorator of MindSpore 2.9 that calls Python with device tensors at each launch.
 `toolchain.launcher_missing` checks the versions before anything here is used.
@@ -47,7 +47,7 @@ def device_primitive(name: str, launches: Launches, inputs: int) -> Any:
     runner: Runner = Device()
 
     def call(*tensors: Tensor) -> tuple[Tensor, ...]:
-        return launches(runner, *(tensor.contiguous() for tensor in tensors))
+        return launches(runner, *(_on_device(tensor).contiguous() for tensor in tensors))
 
     def infer(*tensors: Tensor) -> tuple[Tensor, ...]:
         results = launches(Tracer(), *(Placeholder(tuple(tensor.shape), type_name(tensor)) for tensor in tensors))
@@ -55,10 +55,15 @@ def device_primitive(name: str, launches: Launches, inputs: int) -> Any:
         return tuple(Tensor(shape=each.shape, dtype=getattr(ms, each.dtype), init=Zero()) for each in results)
 
     # The decorator registers an operator once for each name.
-    return ops._ms_pyfunc(infer_func=infer)(with_parameters(call, f"dragon_{name}_{next(_serial)}", inputs))
+    return ops._ms_pyfunc(infer_func=infer)(_with_parameters(call, f"dragon_{name}_{next(_serial)}", inputs))
 
 
-def with_parameters(function: Callable[..., Any], name: str, count: int) -> Callable[..., Any]:
+def _on_device(tensor: Tensor) -> Tensor:
+    """A graph's constants arrive on the host, and Triton takes only device pointers."""
+    return tensor if tensor.device.startswith("Ascend") else tensor.to("Ascend")
+
+
+def _with_parameters(function: Callable[..., Any], name: str, count: int) -> Callable[..., Any]:
     """Makes a function of `*tensors` show `count` parameters, from which MindSpore learns an operator's inputs."""
     names = [f"input{index}" for index in range(count)]
     parameters = [inspect.Parameter(each, inspect.Parameter.POSITIONAL_OR_KEYWORD) for each in names]

@@ -8,30 +8,33 @@ import mindspore as ms
 import numpy as np
 from mindspore import Tensor, nn, ops
 
-from dragon_ms.ops.ascend.binding import graph_type
 from dragon_ms.ops.ascend.cases import Case
 from dragon_ms.ops.check import OutputsAndGradients
 from dragon_ms.ops.form import Form
 
+_CONSTANTS = ("neuron_keys", "frequencies", "lengths")  # a model's graph may hold these, and launches treat them apart
+
 
 class _Outputs(nn.Cell):
-    """A form's outputs that have gradients, from those of its inputs that are present."""
+    """A form's outputs that have gradients, from those of its inputs that are neither absent nor constant."""
 
-    def __init__(self, form: Form, case: Case) -> None:
+    def __init__(self, form: Form, case: Case, given: list[str]) -> None:
         super().__init__()
-        present = [name for name, value in case.inputs.items() if value is not None]
         self.form, self.count = form, sum(slope is not None for slope in case.slopes.values())
-        self.places = tuple(present.index(name) if name in present else -1 for name in case.inputs)
+        self.places = tuple(given.index(name) if name in given else -1 for name in case.inputs)
+        self.constants = tuple(Tensor(array) if name in _CONSTANTS else None for name, array in case.inputs.items())
 
     def construct(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        return self.form(*[None if place < 0 else inputs[place] for place in self.places])[: self.count]
+        places = self.places
+        arguments = [self.constants[i] if places[i] < 0 else inputs[places[i]] for i in range(len(places))]
+        return self.form(*arguments)[: self.count]
 
 
 class CaseGraph:
     """Everything is float32, but for the x that Triton forms pass among themselves."""
 
     def __init__(self, form: Form, case: Case) -> None:
-        narrow = graph_type(case.spec.compute_dtype) if form.takes_narrow_x else ms.float32
+        narrow = getattr(ms, case.spec.compute_dtype) if form.takes_narrow_x else ms.float32
 
         def tensor(name: str, array: np.ndarray) -> Tensor:
             wide = Tensor(array if array.dtype == np.int32 else array.astype(np.float32))
@@ -40,8 +43,9 @@ class CaseGraph:
         def tensors(arrays: dict[str, Any]) -> dict[str, Tensor]:
             return {name: tensor(name, array) for name, array in arrays.items() if array is not None}
 
-        self.case, self.graph = case, OutputsAndGradients(_Outputs(form, case))
-        self.inputs, self.slopes = tensors(case.inputs), ms.mutable(tuple(tensors(case.slopes).values()))
+        self.inputs = tensors({name: array for name, array in case.inputs.items() if name not in _CONSTANTS})
+        self.slopes = ms.mutable(tuple(tensors(case.slopes).values()))
+        self.case, self.graph = case, OutputsAndGradients(_Outputs(form, case, list(self.inputs)))
 
     def run(self) -> tuple[Any, Any]:
         """Returns once the device has finished."""

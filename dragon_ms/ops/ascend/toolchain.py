@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import importlib.metadata
-import os
 import re
-from pathlib import Path
 
 from dragon_ms.config.run import ContextSettings
 
-LAUNCHER_VERSION = (3, 2, 1)  # the first triton-ascend that launches from MindSpore, and not only from torch_npu
+LAUNCHER_VERSION = (3, 2, 1)  # the first triton-ascend that launches from MindSpore, and the one that we follow
 MINDSPORE_VERSION = (2, 9)  # whose private `_ms_pyfunc` the launcher uses
 
 _INSTALL_SIMULATOR = 'install it with `pip install -e ".[ascend-sim]"` (Linux, Python 3.10 or 3.11)'
-_INSTALL_LAUNCHER = "install triton-ascend 3.2.1 or later, built for your CANN (docs/ascend.md)"
+_INSTALL_LAUNCHER = "install triton-ascend 3.2.1 from its makers' own index, as docs/ascend.md shows"
 
 
 def installed(package: str) -> str | None:
@@ -21,15 +19,6 @@ def installed(package: str) -> str | None:
         return importlib.metadata.version(package)
     except importlib.metadata.PackageNotFoundError:
         return None
-
-
-def cann_version() -> str:
-    """From the installation that CANN's set_env.sh has chosen."""
-    home = os.environ.get("ASCEND_HOME_PATH")
-    for file in sorted(Path(home).glob("*/version.info")) if home else ():
-        if match := re.search(r"^Version=(\S+)", file.read_text(errors="replace"), re.MULTILINE):
-            return match[1]
-    return "unknown"
 
 
 def _release(version: str) -> tuple[int, ...]:
@@ -63,6 +52,8 @@ def launcher_missing() -> str | None:
         return f"triton-ascend is not installed; {_INSTALL_LAUNCHER}"
     if _release(triton) < LAUNCHER_VERSION:
         return f"triton-ascend {triton} cannot launch from MindSpore; {_INSTALL_LAUNCHER}"
+    if _release(triton) > LAUNCHER_VERSION:
+        return f"the launcher is written for triton-ascend 3.2.1, not {triton}; {_INSTALL_LAUNCHER}"
     if _release(mindspore)[:2] != MINDSPORE_VERSION:
         return f"the launcher is written for MindSpore 2.9, not {mindspore}; install mindspore==2.9.0"
     return None

@@ -5,23 +5,21 @@ A fault on an NPU can hang or spoil the whole process, so `in_child` runs the tr
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
-import json
-import pickle
-import signal
-import subprocess
-import sys
+import shutil
 import tempfile
 import timeit
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from dragon_ms import runtime
 from dragon_ms.config.run import ContextSettings
+from dragon_ms.errors import DragonError
 from dragon_ms.ops.ascend.calls import Call
 from dragon_ms.ops.ascend.cases import Case, worst_error
 from dragon_ms.ops.backends import form_class
+from dragon_ms.runtime.child import ChildError, Task, run_child
 
 if TYPE_CHECKING:
     from dragon_ms.ops.ascend.graph_check import CaseGraph
@@ -30,7 +28,6 @@ if TYPE_CHECKING:
 TOLERANCES = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 4e-2}
 TIME_LIMIT = 600  # seconds, compilation included
 _TIMED_RUNS = 3
-_ANSWER = "outcome.json"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,7 +36,6 @@ class Outcome:
     error: float | None = None
     triton_ms: float | None = None  # forward and backward
     plain_ms: float | None = None
-    device: str | None = None
 
 
 def _graph(form: str, case: Case) -> CaseGraph:
@@ -69,49 +65,20 @@ def here(call: Call) -> Outcome:
     return Outcome(None, worst, times[0], times[1])
 
 
-def in_child(call: Call, context: ContextSettings, time_limit: float = TIME_LIMIT) -> Outcome:
-    """Never raises: whatever goes wrong is the outcome's failure."""
-    beside_the_job = context.replace(max_device_memory=runtime.ALL_FREE_MEMORY)  # which holds some of the device
+def in_child(call: Call, context: ContextSettings, log: Path | None = None, time_limit: float = TIME_LIMIT) -> Outcome:
+    """Never raises: whatever goes wrong is the outcome's failure. Without `log`, only a failure's log is kept."""
+    kept = log or Path(tempfile.mkdtemp(prefix="dragon_trial_"), f"{call.spec.operator}.log")
     try:
-        with tempfile.TemporaryDirectory() as folder:
-            answer = Path(folder, _ANSWER)
-            child = subprocess.run(
-                [sys.executable, "-m", __name__],
-                input=pickle.dumps((call, beside_the_job)),
-                capture_output=True,
-                cwd=folder,
-                env=runtime.child_environment(),
-                timeout=time_limit,
-                check=False,
-            )
-            if answer.exists():
-                return Outcome(**json.loads(answer.read_text()))
-    except subprocess.TimeoutExpired:
-        return Outcome(f"its self-test did not end within {time_limit:g} seconds")
-    except OSError as error:
-        return Outcome(f"its self-test could not start: {error}")
-    if child.returncode < 0:
-        return Outcome(f"its self-test crashed: {signal.strsignal(-child.returncode)}")
-    last_words = child.stderr.decode(errors="replace").strip().splitlines()[-1:]
-    return Outcome(f"its self-test ended with status {child.returncode}: {''.join(last_words)}")
+        outcome = run_child(Task("a trial", partial(_on_device, call, context), kept, time_limit=time_limit))
+    except ChildError as error:
+        return Outcome(f"its trial {error.cause} (see {kept})")
+    except (DragonError, OSError) as error:
+        return Outcome(f"its trial could not start: {error}")
+    if log is None:
+        shutil.rmtree(kept.parent)
+    return outcome
 
 
-def _device_name(context: ContextSettings) -> str | None:
-    with contextlib.suppress(RuntimeError):  # not worth failing a trial for
-        return str(runtime.import_mindspore().hal.get_device_name(context.device_id))
-    return None
-
-
-def _serve() -> None:
-    try:
-        call, context = pickle.load(sys.stdin.buffer)
-        runtime.configure(context)
-        outcome = dataclasses.replace(here(call), device=_device_name(context))
-    except Exception as error:
-        cause = next(filter(None, str(error).splitlines()), "")
-        outcome = Outcome(f"its self-test raised {type(error).__name__}: {cause}")
-    Path(_ANSWER).write_text(json.dumps(dataclasses.asdict(outcome)))
-
-
-if __name__ == "__main__":
-    _serve()
+def _on_device(call: Call, context: ContextSettings) -> Outcome:
+    runtime.configure(context)
+    return here(call)

@@ -3,7 +3,7 @@ from typing import Any
 import mindspore as ms
 from mindspore import Tensor, ops
 
-from dragon_ms.ops.ascend.binding import Kernels, Shape, TritonForm, fused, graph_type, like
+from dragon_ms.ops.ascend.binding import Kernels, Shape, TritonForm, fused, like
 from dragon_ms.ops.axes import over
 from dragon_ms.ops.encode import EncodeSpec
 
@@ -21,7 +21,7 @@ class TritonEncode(TritonForm):
         return ([encoder[0], u[0], u[1], encoder[2]],) * 2
 
     def types(self, *_: Any) -> tuple[Any, ...]:
-        return (graph_type(self.spec.compute_dtype),) * 2
+        return (getattr(ms, self.spec.compute_dtype),) * 2
 
     def launch(self, u: Tensor, encoder: Tensor) -> tuple[Tensor, Tensor]:
         (x,) = self.forward_kernels(u, encoder)

@@ -9,7 +9,6 @@ from dragon_ms.config.data import LoaderSettings, MegatronDataLoader, MockDataLo
 from dragon_ms.config.paths import expand_home
 from dragon_ms.data import build_tokenizer
 from dragon_ms.errors import DragonError
-from dragon_ms.ops.backends import FAST_FORM_VARIABLE
 from dragon_ms.train.job import open_alone, with_vocabulary
 from dragon_ms.train.source import open_source
 
@@ -39,7 +38,7 @@ def without_data(config: Config) -> Config:
 
 def fused_kernels(config: Config) -> bool | str:
     """A device's job is checked on the plain operators, which it falls back on, unless its kernels are asked for."""
-    keeps = config.context.device_target == "CPU" or os.environ.get(FAST_FORM_VARIABLE) == "triton"
+    keeps = config.context.device_target == "CPU"
     return config.model_settings.fused_kernels if keeps else False
 
 

@@ -70,7 +70,6 @@ def dry_environment(rank: int, size: int, dumps: Path) -> dict[str, str]:
 def compile_stage(config: Config, rank: int, partitioned: bool, dumps: Path) -> StagePlan:
     """Runs in a process of its own, under `dry_environment`."""
     runtime.configure(ContextSettings())
-    from dragon_ms.ops.product import multiply_as_on_devices
     from dragon_ms.parallel.cpu_cluster.front_end import compile_only
     from dragon_ms.train.step import step_class
 
@@ -83,8 +82,6 @@ def compile_stage(config: Config, rank: int, partitioned: bool, dumps: Path) -> 
     compile_only(rank, layout.size, groups)
     world = World(rank, layout.size, create_group=create_group, partitioned=partitioned)
     step = step_class(world)(config, settings.replace(fused_kernels=fused_kernels(config)), world)
-    if config.context.device_target != "CPU":
-        multiply_as_on_devices(step.model)
     runs = step.compile()
     files = sorted(dumps.rglob("*_validate_*.ir"), key=lambda file: file.stem.rpartition("_")[2])[-len(runs) :]
     graphs = [read_graph(file.read_text(errors="replace")) for file in files]

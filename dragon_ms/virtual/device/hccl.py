@@ -14,7 +14,7 @@ _NAMES = "int8 int16 int32 float16 float32 int64 uint64 uint8 uint16 uint32 floa
 _TYPES = [*map(np.dtype, _NAMES.split()), BFLOAT16]
 _REDUCIBLE = {"int8", "int16", "int32", "int64", "float16", "float32", "bfloat16"}
 _REDUCTIONS = {0: np.add, 1: np.multiply, 2: np.maximum, 3: np.minimum}  # HcclReduceOp
-_TIMEOUTS = {"HCCL_CONNECT_TIMEOUT": 120, "HCCL_EXEC_TIMEOUT": 1836}
+_TIMEOUTS = {"HCCL_CONNECT_TIMEOUT": (120, 120, 7200), "HCCL_EXEC_TIMEOUT": (1836, 0, 2**31 - 1)}  # default, range
 _FOR_EVER = 1e9
 _WORDS_BYTES = 96
 
@@ -47,7 +47,7 @@ class Communicator:
         from dragon_ms.parallel.cpu_cluster.transport import Transport
 
         self.rank, self.size = rank, size
-        connect, execute = (float(os.environ.get(name, default)) or _FOR_EVER for name, default in _TIMEOUTS.items())
+        connect, execute = (_timeout(name) for name in _TIMEOUTS)
         try:
             self._transport = Transport(name, rank, size, execute, False, connect, "HCCL_EXEC_TIMEOUT")
         except ClusterError:
@@ -104,6 +104,15 @@ class Communicator:
             transport.send(peer, content.tobytes(), route)
         else:
             content[...] = np.frombuffer(transport.receive(peer, content.size, route), np.uint8)
+
+
+def _timeout(variable: str) -> float:
+    """In seconds, of which 0 is no limit."""
+    default, least, most = _TIMEOUTS[variable]
+    text = os.environ.get(variable) or str(default)
+    if not (text.isdecimal() and least <= int(text) <= most):
+        raise Fault(f"{variable} must be a whole number from {least} to {most}, but is {text!r}")
+    return int(text) or _FOR_EVER
 
 
 def _padded(words: str) -> bytes:

@@ -52,6 +52,8 @@ class Operator:
 
     def run(self, memory: Memory, arguments: list[Any]) -> None:
         given = zip(self.kinds, arguments, strict=True)
+        if self.function is _product and len({tensor.type for tensor in self.tensors(arguments)[0]}) > 1:
+            raise Fault("on the 910B its operands have one type")
         values = [self._value(kind, value, memory) for kind, value in given if kind not in ("out", "outs")]
         store(self.function(*values), [tensor.view(memory) for tensor in self.tensors(arguments)[1]])
 
@@ -104,6 +106,13 @@ def _scatter_add(x: Array, axis: int, indices: Array, updates: Array) -> Array:
     return total
 
 
+def _repeat(x: Array, repeats: list[int]) -> Array:
+    most = 4 if repeats and repeats[0] != 1 else 3
+    if len(repeats) < x.ndim or sum(count != 1 for count in repeats) > most:
+        raise Fault(f"on the 910B it takes a count for each axis and repeats at most {most}, so not {repeats}")
+    return np.tile(x, repeats)
+
+
 def _pad(x: Array, widths: list[int], value: float) -> Array:
     """Pairs of widths, from the last axis on."""
     pairs = [(0, 0)] * (x.ndim - len(widths) // 2) + list(zip(widths[::2], widths[1::2], strict=True))[::-1]
@@ -116,7 +125,7 @@ _add("Ceil", "tensor out", FLOATS | DOUBLE, np.ceil)
 _add("Cos", "tensor out", ALL, _on_floats(np.cos))
 _add("Exp", "tensor out", FLOATS | DOUBLE | BOOL | {"int64"}, _on_floats(np.exp))
 _add("Expm1", "tensor out", FLOATS | BOOL | {"int64"}, _on_floats(np.expm1))
-_add("Floor", "tensor out", FLOATS | DOUBLE, np.floor)
+_add("Floor", "tensor out", NUMBERS, lambda x: np.floor(x) if x.dtype.kind == "f" else x)
 _add("IsFinite", "tensor out", ALL, np.isfinite)
 _add("Log", "tensor out", ALL, _on_floats(np.log))
 _add("Log1p", "tensor out", ALL, _on_floats(np.log1p))
@@ -194,7 +203,7 @@ _add("All", "tensor ints bool out", ALL, lambda x, axes, keep: x.all(axes_of(axe
 _add("Amax", "tensor ints bool out", ALL, lambda x, axes, keep: x.max(axes_of(axes), keepdims=keep))
 _add("Amin", "tensor ints bool out", ALL, lambda x, axes, keep: x.min(axes_of(axes), keepdims=keep))
 _add("Any", "tensor ints bool out", ALL, lambda x, axes, keep: x.any(axes_of(axes), keepdims=keep))
-_add("Cumsum", "tensor int dtype out", ALL, lambda x, axis, _: x.cumsum(axis))
+_add("Cumsum", "tensor int dtype out", NUMBERS, lambda x, axis, _: x.cumsum(axis))
 _add("LogSoftmax", "tensor int out", FLOATS | DOUBLE, log_softmax)
 _add("Mean", "tensor ints bool dtype out", NUMBERS, lambda x, axes, keep, _: x.mean(axes_of(axes), keepdims=keep))
 _add("ReduceSum", "tensor ints bool dtype out", ALL, lambda x, axes, keep, _: x.sum(axes_of(axes), keepdims=keep))
@@ -202,7 +211,7 @@ _add("Softmax", "tensor int out", FLOATS | DOUBLE, lambda x, axis: np.exp(log_so
 
 # Moving values
 _add("Cast", "tensor dtype out", ALL | {"uint16", "uint32", "uint64"}, lambda x, _: x)
-_add("Cat", "tensors int out", ALL, np.concatenate)
+_add("Cat", "tensors int out", ALL, np.concatenate, axes=(1, MOST_AXES))
 _add("ConstantPadNd", "tensor ints scalar out", ALL, _pad)
 _add("Flip", "tensor ints out", ALL, lambda x, axes: np.flip(x, tuple(axes)))
 _add("Gather", "tensor int index out", ALL, _gather)
@@ -217,7 +226,7 @@ _add(
 _add("InplaceOne", "inout", ALL, np.ones_like)
 _add("InplaceZero", "inout", ALL, np.zeros_like)
 _add("Permute", "tensor ints out", ALL, np.transpose)
-_add("Repeat", "tensor ints out", ALL, np.tile)
+_add("Repeat", "tensor ints out", ALL, _repeat)
 _add("ScatterAdd", "tensor int index tensor out", ALL, _scatter_add)
 _add(
     "SplitTensor", "tensor int int outs", ALL, lambda x, size, axis: np.split(x, range(size, x.shape[axis], size), axis)
@@ -228,4 +237,4 @@ _add(
     ALL,
     lambda x, sizes, axis: np.split(x, np.cumsum(sizes[:-1], dtype=int), axis),
 )
-_add("Stack", "tensors int out", ALL, np.stack)
+_add("Stack", "tensors int out", ALL, np.stack, axes=(0, MOST_AXES - 1))

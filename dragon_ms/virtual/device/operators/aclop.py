@@ -43,10 +43,18 @@ def _cumsum(x: Array, axis: Array, exclusive: bool = False, reverse: bool = Fals
     return np.moveaxis(sums[:: -1 if reverse else 1], 0, axis.item())
 
 
-def _gather(x: Array, indices: Array, axis: Array, batch_dims: int = 0, **_: Any) -> Array:
+def _floor_mod(x: Array, divisor: Array) -> Array:
+    if np.broadcast(x, divisor).size > 1_000_000:
+        raise Fault("the manual allows it at most 1,000,000 elements")
+    return np.mod(x, divisor)
+
+
+def _gather(
+    x: Array, indices: Array, axis: Array, batch_dims: int = 0, negative_index_support: bool = False, **_: Any
+) -> Array:
     if batch_dims:
         raise Fault("batch_dims is not written for this device")
-    check_indices(indices, x.shape[axis.item()])
+    check_indices(indices, x.shape[axis.item()], negative_index_support)
     return np.take(x, indices, axis.item())
 
 
@@ -101,20 +109,20 @@ _OPERATORS: dict[str, tuple[Types, Callable[..., Any]]] = {
     "AssignAdd": (NUMBERS, lambda total, value, **_: total + value),
     "Cumsum": (NUMBERS, _cumsum),
     "Fill": (INDICES, lambda shape, value: np.full(shape.tolist(), value.item())),
-    "FloorMod": (FLOATS | DOUBLE | INDICES, np.mod),
+    "FloorMod": (FLOATS | DOUBLE | INDICES, _floor_mod),
     "GatherV2": (ALL, _gather),
     "MulNoNan": (FLOATS | {"int32"}, lambda a, b: np.where(b == 0, 0, a * b)),
     "Pack": (ALL, lambda *parts, axis, N: np.stack(parts, axis)),
-    "RealDiv": (FLOATS | DOUBLE, np.divide),
+    "RealDiv": (ALL, np.divide),
     "ReduceMean": (NUMBERS, _reduction(np.mean)),
     "ReduceSum": (NUMBERS, _reduction(np.sum)),
     "RsqrtGrad": (FLOATS, lambda y, d_y: -0.5 * d_y * y**3),
     "Softplus": (FLOATS, lambda x: np.logaddexp(x, 0)),
     "SoftplusGrad": (FLOATS, lambda d_y, x: d_y * sigmoid(x)),
     "SqrtGrad": (FLOATS, lambda y, d_y: 0.5 * d_y / y),
-    "StridedSlice": (ALL, lambda x, *bounds, **masks: x[_window(*bounds, **masks)]),
+    "StridedSlice": (NUMBERS, lambda x, *bounds, **masks: x[_window(*bounds, **masks)]),
     "StridedSliceGrad": (INDICES, _strided_slice_gradient),
     "TensorMove": (ALL, lambda x: x),
-    "Unpack": (ALL, lambda x, axis, num: list(np.moveaxis(x, axis, 0))),
+    "Unpack": (NUMBERS, lambda x, axis, num: list(np.moveaxis(x, axis, 0))),
     "UnsortedSegmentSum": (NUMBERS, _segment_sum),
 }

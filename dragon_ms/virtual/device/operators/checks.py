@@ -29,9 +29,9 @@ def check_axes(array: np.ndarray, least: int, most: int) -> None:
         raise Fault(f"on the 910B it takes {least} to {most} axes, and not {array.ndim}")
 
 
-def check_indices(indices: np.ndarray, size: int) -> None:
+def check_indices(indices: np.ndarray, size: int, from_the_end: bool = False) -> None:
     """The real kernels would read or write beyond the tensor."""
-    if indices.size and not -size <= indices.min() <= indices.max() < size:
+    if indices.size and not -size * from_the_end <= indices.min() <= indices.max() < size:
         raise Fault(f"its indices span {indices.min()} to {indices.max()}, on an axis of {size}")
 
 

@@ -5,8 +5,10 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 from typing import Any
 
+from dragon_ms import runtime
 from dragon_ms.config.run import ContextSettings
 from dragon_ms.ops.ascend import trial
 from dragon_ms.ops.ascend.calls import Piece
@@ -29,8 +31,18 @@ class Verdict:
     plain_ms: float | None = None
 
 
-class Referee:
-    """Every rank must ask about the same specs in the same order. `kept` is the `record` of the run being resumed."""
+class Untried:
+    """Admits every kernel that can be launched. For a graph that is compiled but never run."""
+
+    def objection(self, spec: OperatorSpec, declined: str | None, must_be_faster: bool) -> str | None:
+        return declined
+
+
+class Autotuner:
+    """Every rank must ask about the same specs in the same order. `kept` is the `record` of the run being resumed.
+
+    A rank that `tries` runs the trials, with their logs in `logs`, and the others take its word.
+    """
 
     def __init__(
         self,
@@ -38,8 +50,11 @@ class Referee:
         piece: Piece | None = None,
         gather: Gather = lambda value: [value],
         kept: Iterable[dict[str, Any]] = (),
+        logs: Path | None = None,
+        tries: bool = True,
     ) -> None:
         self._context, self._piece, self._gather = context, piece or Piece(), gather
+        self._logs, self._tries = logs, tries
         self._kept = {entry["spec"]: Verdict(**entry) for entry in kept}
         self._verdicts: dict[OperatorSpec, Verdict] = {}
 
@@ -66,17 +81,23 @@ class Referee:
             return verdict
         assert outcome.triton_ms is not None and outcome.plain_ms is not None
         times = f"{outcome.triton_ms:.1f} ms against the plain form's {outcome.plain_ms:.1f}"
-        logger.info("The Triton kernels of %s match to %.1e, and take %s", spec.operator, outcome.error, times)
+        device = runtime.device_of(self._context)
+        logger.info(
+            "The Triton kernels of %s match to %.1e, and take %s on %s", spec.operator, outcome.error, times, device
+        )
         if must_be_faster and not earlier and outcome.triton_ms >= outcome.plain_ms:
-            return replace(verdict, reason=f"its kernels took {times}")
+            return replace(verdict, reason=f"its kernels took {times} on {device}")
         return replace(verdict, form="triton")
 
     def _try(self, spec: OperatorSpec) -> Outcome:
         call = self._piece.call(spec)
         if reason := call.unsupported():
             return Outcome(reason)
+        if not self._tries:
+            return Outcome(None, 0, 0, 0)
         logger.info("Trying the Triton kernels of %s (%s)", spec.operator, call)
-        return trial.in_child(call, self._context)
+        log = self._logs and self._logs / f"trial_{len(self._verdicts)}_{spec.operator}.log"
+        return trial.in_child(call, self._context, log)
 
     def _of_all_ranks(self, own: Outcome) -> Outcome:
         """The first failure, or else the worst figures: a step takes as long as its slowest rank."""
