@@ -59,4 +59,5 @@ def _evaluate_text(stored: "StoredModel", args: argparse.Namespace) -> "Evaluati
         if rules.eod is None:
             raise DragonError(f"--append-eod needs an end token, and the tokenizer of {args.model} has none.")
     chunks = noting_idle_flags(read_chunks(files, options, rules), args)
-    return evaluate_text(stored, ", ".join(map(str, args.input)), chunks, rules, args.window, args.carry_state)
+    name = ", ".join(map(str, args.input))
+    return evaluate_text(stored, name, chunks, rules, args.window, args.carry_state, args.max_text_loss)

@@ -24,6 +24,7 @@ from dragon_ms.config.paths import expand_home
 from dragon_ms.config.section import (
     BadKey,
     Count,
+    Fraction,
     Natural,
     NonNegative,
     OptionalPath,
@@ -121,6 +122,8 @@ class TextDataLoader(Section):
     """Field that holds token ids instead of text."""
     max_records: Count | None = None
     """Cap on the records of each split."""
+    max_text_loss: Fraction = 0.1
+    """Share of the text that the tokenizer may lose or change; more is refused."""
 
     @property
     def sample_length(self) -> int | None:

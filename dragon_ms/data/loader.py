@@ -27,6 +27,10 @@ class Loader(ABC):
     def identity(self) -> dict[str, Any]:
         """All that the training samples depend on, under names that a user knows. It holds no paths."""
 
+    def losses(self) -> list[str]:
+        """Lines for the log on what of the source did not become tokens."""
+        return []
+
     def holds_streams(self, length: int, rows: int) -> bool:
         """Whether there is training data for `rows` different streams of `length` tokens."""
         return True

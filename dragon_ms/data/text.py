@@ -2,7 +2,8 @@
 
 import json
 import logging
-from dataclasses import replace
+from collections.abc import Mapping
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,19 +15,28 @@ from dragon_ms.data.loader import LEAST_VALIDATION_TOKENS, Loader, Phase
 from dragon_ms.data.preprocess import write_documents
 from dragon_ms.data.samples import SampleRules, Samples, Span
 from dragon_ms.data.sources import Source
-from dragon_ms.data.tokenizers import Tokenizer
+from dragon_ms.data.tokenizers import TextLoss, Tokenizer
 from dragon_ms.data.windows import RandomWindows, SpreadWindows, StreamWindows
 from dragon_ms.errors import ConfigError, DataError
 
 logger = logging.getLogger(__name__)
 
 DEFAULT_TRAIN_SHARE = 0.9
+_READER_VERSION = 2  # rises whenever the same files give other tokens
+_TALLY_FILE = "split.json"
 
 
 class TextLoader(Loader):
     def __init__(
-        self, settings: TextDataLoader, source: Source, tokenizer: Tokenizer, rules: SampleRules, seed: int
+        self,
+        settings: TextDataLoader,
+        source: Source,
+        tokenizer: Tokenizer,
+        rules: SampleRules,
+        seed: int,
+        saved_identity: Mapping[str, Any] | None = None,
     ) -> None:
+        """`saved_identity` is that of a run to resume, which goes on whatever its tokenizer loses."""
         if source.rules.sequence_field and tokenizer.kind != "pretokenized":
             raise ConfigError(
                 f"{source.name} holds token ids, but the tokenizer is {tokenizer.kind}; "
@@ -39,9 +49,15 @@ class TextLoader(Loader):
         self._validation_tokens = settings.validation_tokens
         self._states_split = (settings.train_split_ratio or 1) < 1
         cache = Cache(settings.cache_dir)
-        entry = cache.entry("corpora", [source.key, tokenizer.identity], lambda to: _tokenise(source, tokenizer, to))
+        key, most_loss = [source.key, tokenizer.identity], 1.0 if saved_identity else settings.max_text_loss
+        entry = _entry_of_run(cache, key, saved_identity) or cache.entry(
+            "corpora", [*key, _READER_VERSION], lambda folder: _tokenise(source, tokenizer, most_loss, folder)
+        )
         self.corpus = IndexedCorpus(entry / "corpus")
-        self._tokens_of_train_files = json.loads((entry / "split.json").read_text())["train_tokens"]
+        tally = json.loads((entry / _TALLY_FILE).read_text())
+        self._tokens_of_train_files = tally["train_tokens"]
+        self._dropped, self._loss = tally.get("dropped"), TextLoss(**tally.get("loss", {}))
+        self._loss.check(source.name, most_loss)
         survey = self.corpus.survey(cache)
         rules.check_id(survey.largest_id, source.name)
         self._digest = survey.digest
@@ -100,6 +116,13 @@ class TextLoader(Loader):
             "seq_length": self._rules.seq_length,
         }
 
+    def losses(self) -> list[str]:
+        name = self._source.name
+        lines = [f"Text lost in {name}: {self._loss}"] if self._loss else []
+        if self._dropped:
+            lines.append(f"Dropped {self._dropped:,} records of {name} that have fewer than two tokens")
+        return lines
+
     def _train_span(self) -> Span:
         tokens, window = self.corpus.tokens, self._rules.seq_length + 1
         count, needed = (self._train_tokens(), window) if self._source.validation_files else (len(tokens), window + 1)
@@ -133,11 +156,19 @@ class TextLoader(Loader):
         return length if fits and length * len(lengths) == len(self.corpus.tokens) and lengths.max() == length else None
 
 
-def _tokenise(source: Source, tokenizer: Tokenizer, folder: Path) -> None:
+def _entry_of_run(cache: Cache, key: list[Any], saved_identity: Mapping[str, Any] | None) -> Path | None:
+    """The tokens that a stored run began on, where the first version of the readers made them."""
+    if saved_identity and (entry := cache.find("corpora", key)):
+        digest = IndexedCorpus(entry / "corpus").survey(cache).digest
+        return entry if saved_identity.get("corpus contents") == [digest] else None
+    return None
+
+
+def _tokenise(source: Source, tokenizer: Tokenizer, most_loss: float, folder: Path) -> None:
     dtype = "uint8" if tokenizer.kind == "byte" and source.rules.eod is None else dtype_for(tokenizer.vocab_size)
     with CorpusWriter(folder / "corpus", dtype) as writer:
-        dropped = write_documents(writer, source.chunks(), source.rules, tokenizer).dropped
-        (folder / "split.json").write_text(json.dumps({"train_tokens": writer.tokens}))
-        dropped += write_documents(writer, source.chunks(validation=True), source.rules, tokenizer).dropped
-    if dropped:
-        logger.warning("Dropped %d records of %s that have fewer than two tokens", dropped, source.name)
+        train = write_documents(writer, source.chunks(), source.rules, tokenizer, max_text_loss=most_loss)
+        train_tokens = writer.tokens
+        valid = write_documents(writer, source.chunks(validation=True), source.rules, tokenizer)
+    dropped, loss = train.dropped + valid.dropped, asdict(train.loss + valid.loss)
+    (folder / _TALLY_FILE).write_text(json.dumps({"train_tokens": train_tokens, "dropped": dropped, "loss": loss}))

@@ -1,8 +1,9 @@
 """From settings to the data of a run."""
 
 import json
+import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,11 +26,13 @@ from dragon_ms.data.mock import MockLoader
 from dragon_ms.data.overlap import check_held_out
 from dragon_ms.data.samples import SampleRules, Samples
 from dragon_ms.data.sources import open_source
-from dragon_ms.data.text import TextLoader
+from dragon_ms.data.text import DEFAULT_TRAIN_SHARE, TextLoader
 from dragon_ms.data.tokenizers import PretokenizedTokenizer, Tokenizer
 from dragon_ms.data.tokenizers.byte import BYTES
 from dragon_ms.data.vocabulary import Vocabulary, check_compatible, open_vocabulary
 from dragon_ms.errors import ConfigError, DataError
+
+logger = logging.getLogger(__name__)
 
 _VALIDATION_BATCHES = 4
 
@@ -44,6 +47,8 @@ class TrainingData:
     valid: ValidationBatches | None
     identity: dict[str, Any]
     """All that the training samples depend on, as JSON data. It holds no paths, so data may move."""
+    losses: Sequence[str] = ()
+    """Lines for the log on text that did not become tokens."""
 
     @property
     def fingerprint(self) -> str:
@@ -69,6 +74,7 @@ class TrainingData:
             f"{share * tokens_read / tokens:.3g} epochs"
             for name, share, tokens in train.samples.corpus_shares()
         ]
+        lines += self.losses
         if total_steps and total_steps > train.steps_per_epoch and _leaves_tokens_unread(train.samples):
             needed = math.ceil(total_steps / train.steps_per_stream) * train.steps_per_stream * train.batch_size
             lines.append(
@@ -123,9 +129,10 @@ def open_data(
     else:
         samples = loader.training(batch_size)
     train = TrainBatches(samples, batch_size, window, config.train_dataset.prefetch_size)
-    held_out = None
+    held_out, losses = None, loader.losses()
     if config.eval_dataset:
-        held_out = _open_override(config, tokenizer, vocabulary.tokenizer)
+        override = _open_override(config, tokenizer, vocabulary.tokenizer, saved_identity)
+        held_out, losses = override.validation(True, _validation_tokens(config)), losses + override.losses()
     elif config.do_eval or config.run_mode == "eval":
         held_out = loader.validation(False, _validation_tokens(config))
     if held_out and config.do_eval:
@@ -138,7 +145,7 @@ def open_data(
     }
     vocab_size = config.model_settings.vocab_size or vocabulary.tokenizer.vocab_size
     valid = ValidationBatches(held_out, batch_size) if held_out else None
-    return TrainingData(*vocabulary, vocab_size, train, valid, json.loads(json.dumps(identity)))
+    return TrainingData(*vocabulary, vocab_size, train, valid, json.loads(json.dumps(identity)), losses)
 
 
 def open_validation(
@@ -151,17 +158,19 @@ def open_validation(
 
     With `saved_identity`, a part of the training data is refused unless that data is still the run's.
     """
+    loader = None
     if config.eval_dataset:
-        samples = _open_override(config, tokenizer, tokenizer)
+        loader = _open_override(config, tokenizer, tokenizer, saved_identity)
     elif config.train_dataset:
         settings = config.train_dataset.data_loader
         saved = saved_identity if saved_identity and saved_identity.get("loader") == settings.type else None
         loader, _ = _open_loader(config, "train_dataset", settings, tokenizer, saved)
-        if saved and (changes := _changes(saved, loader.identity())):
+        has_own_corpora = isinstance(settings, MegatronDataLoader) and settings.config.valid_data_path
+        if saved and not has_own_corpora and (changes := _changes(saved, loader.identity())):
             raise DataError(f"The run's data has changed since the checkpoint was saved: {changes}. Restore it.")
-        samples = loader.validation(False, _validation_tokens(config))
-    else:
-        samples = None
+    samples = loader.validation(bool(config.eval_dataset), _validation_tokens(config)) if loader else None
+    for line in loader.losses() if loader else ():
+        logger.warning(line)
     if samples is None:
         raise DataError(
             "There is no data to evaluate on. Add an eval_dataset, or give train_dataset a validation part."
@@ -215,7 +224,9 @@ def _streams(config: Config, loader: Loader, batch_size: int, saved_identity: Ma
     return streams
 
 
-def _open_override(config: Config, given: Tokenizer | None, training_tokenizer: Tokenizer) -> Samples | None:
+def _open_override(
+    config: Config, given: Tokenizer | None, training_tokenizer: Tokenizer, saved_identity: Mapping[str, Any] | None
+) -> Loader:
     assert config.eval_dataset
     settings = config.eval_dataset.data_loader
     training = config.train_dataset and config.train_dataset.data_loader
@@ -224,9 +235,15 @@ def _open_override(config: Config, given: Tokenizer | None, training_tokenizer: 
         settings = settings.replace(cache_dir=cache_dir)
     elif not isinstance(settings, TextDataLoader):
         given = training_tokenizer  # ids bring no vocabulary of their own
-    loader, vocabulary = _open_loader(config, "eval_dataset", settings, given)
+    saved = saved_identity if isinstance(settings, TextDataLoader) else None
+    loader, vocabulary = _open_loader(config, "eval_dataset", settings, given, saved)
     check_compatible(training_tokenizer, vocabulary.tokenizer)
-    return loader.validation(True, _validation_tokens(config))
+    if saved and isinstance(settings, TextDataLoader) and isinstance(training, TextDataLoader):
+        is_training_text = loader.identity()["corpus contents"] == saved.get("corpus contents")
+        if is_training_text and settings.train_split_ratio is None:  # a stored run meant the part that it holds out
+            settings = settings.replace(train_split_ratio=training.train_split_ratio or DEFAULT_TRAIN_SHARE)
+            loader, _ = _open_loader(config, "eval_dataset", settings, given, saved)
+    return loader
 
 
 def _open_loader(
@@ -275,7 +292,8 @@ def _make_loader(
         return MegatronLoader(settings, seq_length, vocab_size, meaning, saved_identity), vocabulary
     if isinstance(settings, TextDataLoader):
         assert source
-        return TextLoader(settings, source, vocabulary.tokenizer, SampleRules(seq_length, vocab_size), seed), vocabulary
+        rules = SampleRules(seq_length, vocab_size)
+        return TextLoader(settings, source, vocabulary.tokenizer, rules, seed, saved_identity), vocabulary
     return MockLoader(settings, seq_length, vocab_size, seed), vocabulary
 
 

@@ -79,7 +79,10 @@ class StreamWindows(Windows):
         places = [divmod(number, len(self)) for number in numbers.tolist()]
         orders = {epoch: self._order(epoch) for epoch in dict(places)}
         documents = [(orders[epoch][0] + place * orders[epoch][1]) % self.documents for epoch, place in places]
-        return np.array(documents, np.int64) * self._stride
+        # A record may be longer than its whole windows. Later epochs start further in, so that its end is read too.
+        epochs = numbers // len(self)
+        offsets = draw_below(self._stride - self.rules.seq_length, self._seed, epochs, np.array(documents))
+        return np.array(documents, np.int64) * self._stride + offsets * (epochs > 0)
 
     def _order(self, epoch: int) -> tuple[int, int]:
         """The first document, and a step between documents that reaches them all."""

@@ -4,7 +4,7 @@ import logging
 import math
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -16,6 +16,8 @@ from dragon_ms.config import Config, load_config
 from dragon_ms.data import Batch, Tokenizer, open_validation
 from dragon_ms.data.batches import ValidationBatches
 from dragon_ms.data.documents import Chunk, DocumentRules, encode_chunk
+from dragon_ms.data.tokenizers import TextLoss
+from dragon_ms.data.tokenizers.text_loss import MAX_TEXT_LOSS
 from dragon_ms.errors import DataError, DragonError
 from dragon_ms.inference.loading import instantiate, tokenizer_of
 
@@ -27,6 +29,7 @@ logger = logging.getLogger(__name__)
 VALIDATION_KEY = "validation_data"
 """Where a checkpoint keeps the fingerprint of its run's validation data."""
 _TOKENS_AT_ONCE = 2048
+_LOSS_FIGURES = ("unknown_tokens", "lost_characters")
 _DATASETS = ("train_dataset", "eval_dataset")
 
 
@@ -36,6 +39,8 @@ class Evaluation:
     tokens: int
     text_bytes: int | None
     """The size of the text that the scored tokens spell, where they spell any."""
+    text_loss: TextLoss = field(default_factory=TextLoss)
+    """What of the text the tokenizer did not keep, so that the model was not asked for it."""
 
     @property
     def loss(self) -> float:
@@ -47,12 +52,14 @@ class Evaluation:
             "perplexity": math.exp(min(self.loss, 700)),
             "bits_per_byte": self.nats / math.log(2) / self.text_bytes if self.text_bytes else None,
             "tokens": self.tokens,
+            **({key: getattr(self.text_loss, key) for key in _LOSS_FIGURES} if self.text_loss else {}),
         }
 
     def __str__(self) -> str:
-        loss, perplexity, bits, tokens = self.figures().values()
+        loss, perplexity, bits, tokens, *_ = self.figures().values()
         per_byte = "" if bits is None else f", bits a byte {bits:.4f}"
-        return f"loss {loss:.4f}, perplexity {perplexity:.3f}{per_byte} ({tokens:,} tokens)"
+        lost = f"\nText lost: {self.text_loss}" if self.text_loss else ""
+        return f"loss {loss:.4f}, perplexity {perplexity:.3f}{per_byte} ({tokens:,} tokens){lost}"
 
 
 def summarise(scores: Iterable[tuple[float, float]], batches: Iterable[Batch], tokenizer: Tokenizer) -> Evaluation:
@@ -71,6 +78,7 @@ def evaluate_text(
     rules: DocumentRules,
     window: int | None = None,
     carry_state: bool = False,
+    max_text_loss: float = MAX_TEXT_LOSS,
 ) -> Evaluation:
     """Scores the tokens that `dragon preprocess` would store, all but the first.
 
@@ -80,6 +88,8 @@ def evaluate_text(
     encoded = [encode_chunk(chunk, rules, tokenizer) for chunk in chunks]
     if problems := [problem for chunk in encoded for problem in chunk.problems]:
         logger.warning("Left out %d bad records, such as %s", len(problems), problems[0])
+    text_loss = sum((chunk.loss for chunk in encoded), TextLoss())
+    text_loss.check(name, max_text_loss)
     ids = np.concatenate([chunk.tokens for chunk in encoded])
     if len(ids) < 2:
         advice = "This model reads token ids, not text." if tokenizer.kind == "pretokenized" else "Give a longer text."
@@ -90,7 +100,7 @@ def evaluate_text(
     windows = math.ceil((len(ids) - 1) / window)
     rows, length = (1, windows * window) if carry_state else (min(windows, _TOKENS_AT_ONCE // chunk), window)
     scores = map(_scorer(stored, rows, chunk), _text_batches(ids, rows, length))
-    return summarise(scores, _text_batches(ids, rows, length), tokenizer)
+    return replace(summarise(scores, _text_batches(ids, rows, length), tokenizer), text_loss=text_loss)
 
 
 def evaluate_run(stored: StoredModel) -> Evaluation:
@@ -123,9 +133,8 @@ def _open_validation_of(stored: StoredModel, config: Config, tokenizer: Tokenize
 
 
 def _open_unchanged(stored: StoredModel, config: Config, tokenizer: Tokenizer) -> ValidationBatches:
-    """A checkpoint without a fingerprint of its validation data has one of the training data that it was cut from."""
     fingerprint, rows = stored.meta.get(VALIDATION_KEY), config.runner_config.batch_size
-    valid = open_validation(config, tokenizer, rows, None if fingerprint else stored.meta.get("data"))
+    valid = open_validation(config, tokenizer, rows, stored.meta.get("data"))
     if fingerprint and fingerprint != valid.fingerprint:
         names = ", ".join(span.name for span in valid.samples.spans()[:5])
         raise DataError(

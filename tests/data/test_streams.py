@@ -84,7 +84,7 @@ def test_another_stream_length_stops_a_resume(counting_text):
         counting_text(200, 24).check_resume(counting_text(200, 16).identity)
 
 
-def test_records_of_one_length_are_the_streams_and_lose_their_short_last_window(tmp_path):
+def test_records_of_one_length_are_the_streams_and_later_epochs_reach_their_ends(tmp_path):
     records = "".join(json.dumps({"ids": list(range(20 * i, 20 * i + 20))}) + "\n" for i in range(10))
     (tmp_path / "ids.jsonl").write_text(records)
     loader = text(tmp_path / "ids.jsonl", format="jsonl", sequence_field="ids")
@@ -92,6 +92,9 @@ def test_records_of_one_length_are_the_streams_and_lose_their_short_last_window(
     rows = joined(train, [1, 2])
     assert_one_stream_a_row(rows)
     assert train.steps_per_stream == 2 and not (rows["input_ids"][:, 0] % 20).any()
+    later = [joined(train, [step, step + 1]) for step in range(7, 201, 2)]
+    assert all((rows["input_ids"][:, 0] // 20 == rows["labels"][:, -1] // 20).all() for rows in later)
+    assert {label for rows in later for label in rows["labels"].ravel()} == {n for n in range(180) if n % 20}
 
 
 def test_megatron_streams_are_disjoint_and_keep_the_blend(tmp_path):

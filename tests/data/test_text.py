@@ -7,8 +7,11 @@ import pytest
 
 from dragon_ms.config import dump_config, load_config, parse_config
 from dragon_ms.data import ByteTokenizer, build_dataset, open_data, open_validation
+from dragon_ms.data.cache import Cache
+from dragon_ms.data.indexed import IndexedCorpus
+from dragon_ms.data.sources import open_source
 from dragon_ms.errors import ConfigError, DataError
-from tests.data.corpora import as_text, opened, prose, settings, text
+from tests.data.corpora import as_text, opened, prose, settings, text, write_corpus
 
 CHAR = {"type": "char"}
 
@@ -156,12 +159,12 @@ def test_tiny_shakespeare_is_validated_on_the_baselines_windows(shared_data):
     assert [sample["input_ids"].tolist() for sample in build_dataset(text(path), "valid")] == expected
 
 
-def two_shakespeares(write, train, valid, tokenizer):
+def two_shakespeares(write, train, valid, tokenizer, **keys):
     def loader(folder, contents, ratio):
         cache_dir = write(contents, f"{folder}/tinyshakespeare.txt").parent
         return {"type": "TextDataLoader", "source": "shakespeare", "cache_dir": cache_dir, "train_split_ratio": ratio}
 
-    override = {"data_loader": loader("valid", valid, 0.75)}
+    override = {"data_loader": loader("valid", valid, 0.75) | keys}
     return opened(loader("train", train, 0.9), batch_size=2, tokenizer=tokenizer, eval_dataset=override)
 
 
@@ -193,9 +196,9 @@ def test_an_eval_dataset_with_other_special_ids_is_refused(write):
 
 def test_a_vocabulary_file_is_shared_and_never_fitted_again(write, tmp_path):
     tokenizer = {"type": "char", "vocab_path": tmp_path / "shared.json"}
-    first = two_shakespeares(write, "abcdef" * 4, "z" * 24, tokenizer)
+    first = two_shakespeares(write, "abcdef" * 4, "z" * 24, tokenizer, max_text_loss=1)
     assert (first.valid.samples[0]["input_ids"] == first.tokenizer.unk_id).all()
-    second = opened(text(write(prose(9))), tokenizer=tokenizer)
+    second = opened(text(write(prose(9)), max_text_loss=1), tokenizer=tokenizer)
     assert second.tokenizer.identity == first.tokenizer.identity
     assert "built in" in first.describe()[0] and "loaded from" in second.describe()[0]
 
@@ -210,6 +213,37 @@ def test_records_are_read_as_plain_text_only_on_request(write, name, named):
     assert bytes(all_text(path, format="text")) == contents.encode()
     write(contents * 2, "folder/b.txt")
     assert bytes(all_text(path.parent)) == contents.encode() * 3
+
+
+def test_text_that_the_tokenizer_loses_is_counted_at_every_start_and_refused_if_it_is_much(write):
+    stored = opened(text(write("abcdef" * 4)), tokenizer=CHAR).tokenizer
+    little, much = (parse_config(settings(text(write("abc" * 33 + "z" * n, f"{n}.txt")))) for n in (1, 99))
+    for _ in range(2):  # the second time from the cache
+        assert any(
+            "1 of 100 tokens (1%) are unknown" in line for line in open_data(little, tokenizer=stored).describe()
+        )
+        with pytest.raises(DataError, match=r"loses more than 10% of .*99\.txt"):
+            open_data(much, tokenizer=stored)
+    assert open_data(much, tokenizer=stored, saved_identity={"loader": "TextDataLoader"}).losses
+
+
+def test_only_a_stored_run_reads_what_the_first_readers_cached(write, tmp_path):
+    def first_readers(folder):
+        write_corpus(folder / "corpus", [np.full(50, 7)], "uint8")
+        (folder / "split.json").write_text('{"train_tokens": 50}')
+
+    config = parse_config(settings(text(write("a" * 50), cache_dir=str(tmp_path))))
+    key = [open_source(config.train_dataset.data_loader, cache := Cache(tmp_path)).key, ByteTokenizer().identity]
+    digest = IndexedCorpus(cache.entry("corpora", key, first_readers) / "corpus").survey(cache).digest
+    for saved, token in [(None, 97), ({"corpus contents": ["other"]}, 97), ({"corpus contents": [digest]}, 7)]:
+        assert (open_data(config, saved_identity=saved).train.batch(1)["labels"] == token).all()
+
+
+def test_a_stored_run_whose_eval_dataset_is_its_own_text_goes_on_with_the_held_out_part(write):
+    loader = text(write(prose(99)))
+    config = parse_config(settings(loader | {"train_split_ratio": 0.8}, eval_dataset={"data_loader": loader}))
+    plain = opened(loader | {"train_split_ratio": 0.8})
+    assert open_data(config, saved_identity=plain.identity).valid.fingerprint == plain.valid.fingerprint
 
 
 def test_a_stored_tokenizer_replaces_the_settings(write):
