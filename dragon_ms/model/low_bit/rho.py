@@ -13,6 +13,7 @@ from dragon_ms.ops.axes import over
 from dragon_ms.ops.low_bit import SMALLEST_SCALE
 from dragon_ms.ops.low_bit.plain import Codes, Fields
 from dragon_ms.ops.low_bit.quantisers import INT8_LIMIT
+from dragon_ms.ops.remainder import Remainder
 
 
 class HalfRho(nn.Cell):
@@ -43,7 +44,8 @@ class BlockRho(nn.Cell):
         self.measure = over(ops.ReduceMax() if bits == 8 else ops.ReduceMean(), "bhn_")
         self.divide, self.at_least = over(ops.RealDiv(), "bhn", ""), over(ops.Maximum(), "bhn", "")
         self.add, self.multiply = over(ops.Add(), "bhn_", ""), over(ops.Mul(), "bhn_", "")
-        self.wrap, self.to_bytes = over(ops.FloorMod(), "bhn_", ""), over(ops.Cast(), "bhn_")
+        self.wrap, self.to_bytes = Remainder("bhn_", 256), over(ops.Cast(), "bhn_")
+        self.to_integers = over(ops.Cast(), "bhn_")
         self.place, self.join = over(ops.Mul(), "bhn__", "_"), over(ops.ReduceSum(), "bhn__")
         self.is_idle, self.to_float = over(ops.Equal(), "b__", ""), over(ops.Cast(), "b__")
         self.keep, self.restore = over(ops.Mul(), "bhn", "b__"), over(ops.Maximum(), "bhn", "bhn")
@@ -64,7 +66,7 @@ class BlockRho(nn.Cell):
         scales = self.at_least(scales, SMALLEST_SCALE)
         codes = self.codes(blocks, scales.reshape((*scales.shape, 1)))
         if self.bits == 8:
-            return self.to_bytes(self.wrap(codes, 256.0), ms.uint8), scales
+            return self.to_bytes(self.wrap(self.to_integers(codes, ms.int32)), ms.uint8), scales
         fields = self.multiply(self.add(codes, 1.0), self.bits / 2).reshape((*before[0].shape, -1))
         return self.to_bytes(self.join(self.place(fields, self.places), 4), ms.uint8), scales
 

@@ -7,6 +7,7 @@ from dragon_ms.ops.encode.plain import Firing
 from dragon_ms.ops.form import Form
 from dragon_ms.ops.gate_decode import GateDecodeSpec
 from dragon_ms.ops.product import Product
+from dragon_ms.ops.remainder import Remainder
 
 DENSITY_SAMPLE_TOKENS = 16  # a row; counting all of them would add four passes over the largest tensors
 
@@ -18,11 +19,11 @@ class KeyedDropout(nn.Cell):
         super().__init__()
         tokens, neurons = f"_{axes[1:3]}_", f"{axes[0]}__{axes[3]}"
         self.limit, self.scale = drop_below(rate), 1 / (1 - rate)
-        self.token_high, self.token_low = over(ops.FloorDiv(), tokens, ""), over(ops.FloorMod(), tokens, "")
-        self.neuron_high, self.neuron_low = over(ops.FloorDiv(), neurons, ""), over(ops.FloorMod(), neurons, "")
+        self.token_high, self.token_low = over(ops.FloorDiv(), tokens, ""), Remainder(tokens, MODULUS)
+        self.neuron_high, self.neuron_low = over(ops.FloorDiv(), neurons, ""), Remainder(neurons, MODULUS)
         self.pair = over(ops.Mul(), tokens, neurons)
         self.add = over(ops.Add(), axes, axes)
-        self.wrap = over(ops.FloorMod(), axes, "")
+        self.wrap = Remainder(axes, MODULUS)
         self.survives = over(ops.GreaterEqual(), axes, "")
         self.to_float = over(ops.Cast(), axes)
         self.mask, self.rescale = over(ops.Mul(), axes, axes), over(ops.Mul(), axes, "")
@@ -30,9 +31,9 @@ class KeyedDropout(nn.Cell):
     def construct(self, y: Tensor, token_keys: Tensor, neuron_keys: Tensor) -> Tensor:
         heads, rows, length, neurons = y.shape
         tokens, cells = token_keys.reshape(1, rows, length, 1), neuron_keys.reshape(heads, 1, 1, neurons)
-        low = self.pair(self.token_low(tokens, MODULUS), self.neuron_low(cells, MODULUS))
+        low = self.pair(self.token_low(tokens), self.neuron_low(cells))
         high = self.pair(self.token_high(tokens, MODULUS), self.neuron_high(cells, MODULUS))
-        keep = self.survives(self.wrap(self.add(low, high), MODULUS), self.limit)
+        keep = self.survives(self.wrap(self.add(low, high)), self.limit)
         return self.rescale(self.mask(y, self.to_float(keep, ms.float32)), self.scale)
 
 

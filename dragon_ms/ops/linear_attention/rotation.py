@@ -7,6 +7,7 @@ import numpy as np
 from mindspore import Tensor, nn, ops
 
 from dragon_ms.ops.axes import over
+from dragon_ms.ops.remainder import Remainder
 
 # Three digits cover an int32, and three products of two digits sum exactly in float32's 24 bits.
 DIGIT_BASE = 1 << 11
@@ -26,7 +27,7 @@ class Angles(nn.Cell):
         table, rows = "_" + axis, "r" + axis
         self.worth = Tensor(DIGIT_WORTH[None], ms.int32)
         self.float_worth = Tensor(DIGIT_WORTH[:, None], ms.float32)
-        self.shift, self.last_digit = over(ops.FloorDiv(), "r_", "__"), over(ops.FloorMod(), "r_", "")
+        self.shift, self.last_digit = over(ops.FloorDiv(), "r_", "__"), Remainder("r_", DIGIT_BASE)
         self.to_float = over(ops.Cast(), "r_")
         self.per_digit, self.scale = over(ops.Mul(), axis, "__"), over(ops.Mul(), table, "")
         self.table_floor, self.table_subtract = over(ops.Floor(), table), over(ops.Sub(), table, table)
@@ -35,7 +36,7 @@ class Angles(nn.Cell):
         self.add, self.to_radians = over(ops.Add(), rows, rows), over(ops.Mul(), rows, "")
 
     def construct(self, positions: Tensor, frequencies: Tensor) -> Tensor:
-        digits = self.last_digit(self.shift(positions.reshape(-1, 1), self.worth), DIGIT_BASE)
+        digits = self.last_digit(self.shift(positions.reshape(-1, 1), self.worth))
         digits = self.to_float(digits, ms.float32)
         turns = self.per_digit(frequencies, self.float_worth)
         turns = self.table_subtract(turns, self.table_floor(turns))

@@ -9,6 +9,7 @@ from dragon_ms.ops.form import Form
 from dragon_ms.ops.low_bit import FLOAT_BITS, SMALLEST_SCALE, TIE_MARGIN, WORD_BITS, Formats
 from dragon_ms.ops.low_bit.quantisers import INT8_LIMIT
 from dragon_ms.ops.product import HeadProduct, Product
+from dragon_ms.ops.remainder import Remainder
 
 
 class RoundAway(nn.Cell):
@@ -86,19 +87,19 @@ class Fields(nn.Cell):
 
     def __init__(self, axes: str, bits: int, container_bits: int) -> None:
         super().__init__()
-        self.bits, self.base, fields = bits, 2**bits, axes + "_"
+        self.bits, fields = bits, axes + "_"
         # The highest bit's place does not fit an int32, so the low fields are shifted out in two steps.
         shifts = np.arange(0, container_bits, bits)
         self.first_places, self.second_places = (Tensor(2**part, ms.int32) for part in (shifts // 2, -(-shifts // 2)))
         self.widen, self.to_float = over(ops.Cast(), axes), over(ops.Cast(), fields)
-        self.shift, self.wrap = over(ops.FloorDiv(), fields, "_"), over(ops.FloorMod(), fields, "")
+        self.shift, self.wrap = over(ops.FloorDiv(), fields, "_"), Remainder(fields, 2**bits)
         self.add, self.multiply = over(ops.Add(), fields, ""), over(ops.Mul(), fields, "")
 
     def construct(self, packed: Tensor) -> Tensor:
         packed = self.widen(packed, ms.int32).reshape((*packed.shape, 1))
-        fields = self.wrap(self.shift(self.shift(packed, self.first_places), self.second_places), self.base)
+        fields = self.wrap(self.shift(self.shift(packed, self.first_places), self.second_places))
         if self.bits == 8:  # two's complement
-            return self.add(self.to_float(self.wrap(self.add(fields, 128), 256), ms.float32), -128.0)
+            return self.add(self.to_float(self.wrap(self.add(fields, 128)), ms.float32), -128.0)
         return self.add(self.multiply(self.to_float(fields, ms.float32), 2 / self.bits), -1.0)
 
 
