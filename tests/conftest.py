@@ -25,8 +25,9 @@ class Outcome(NamedTuple):
 @pytest.fixture(scope="session", autouse=True)
 def private_folders(tmp_path_factory, pytestconfig):
     cache = tmp_path_factory.mktemp("cache")
-    if hasattr(pytestconfig, "cache"):  # the CPU ranks' libraries are slow to build, so workers and runs share them
-        (cache / "cpu_cluster").symlink_to(pytestconfig.cache.mkdir("cpu_cluster"))
+    if hasattr(pytestconfig, "cache"):  # these libraries are slow to build, so workers and runs share them
+        for name in "cpu_cluster", "virtual":
+            (cache / name).symlink_to(pytestconfig.cache.mkdir(name))
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("DRAGON_CACHE_DIR", str(cache))
         patch.setenv("LOG_MF_PATH", str(tmp_path_factory.mktemp("mindformers_log")))
