@@ -3,35 +3,34 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from dragon_ms.checkpoint.durable import new_output
-from dragon_ms.checkpoint.protobuf import field
+from dragon_ms.checkpoint.protobuf import messages
 from dragon_ms.checkpoint.stored_model import StoredModel
 from dragon_ms.checkpoint.tensor_file import raw_bytes
 from dragon_ms.checkpoint.tensors import LazyTensor
+from dragon_ms.durable import new_output
 from dragon_ms.errors import CheckpointError
 
 CHUNK_BYTES = 1 << 24
 """A protobuf message ends at 2 GiB, so a tensor is a run of messages with one tag."""
 
-_VALUE = 1  # of Checkpoint
-_TAG, _TENSOR = 1, 2  # of Checkpoint.Value
-_DIMS, _TENSOR_TYPE, _TENSOR_CONTENT = 1, 2, 3  # of TensorProto
 _TYPE_NAMES = {"float32": "Float32", "float16": "Float16", "bfloat16": "BFloat16"}
 
 
 def write_ckpt(model: StoredModel, path: Path, dtype: str = "float32") -> None:
     """Writes each weight under its Parameter's name and shape, one at a time."""
     if path.suffix != ".ckpt":
-        raise CheckpointError(f"{path} must end in .ckpt, or MindSpore will not load it.")
+        raise CheckpointError(f"{path} must end in .ckpt, in lower case, or MindSpore will not load it.")
     with new_output(path) as staged, staged.open("wb") as file:
         for name, tensor in model.lazy_weights(dtype, export_shapes=False).items():
             file.writelines(_messages(name, tensor))
 
 
 def _messages(name: str, tensor: LazyTensor) -> Iterator[bytes]:
-    head = b"".join(field(_DIMS, length) for length in tensor.info.shape)
-    head += field(_TENSOR_TYPE, _TYPE_NAMES[tensor.info.dtype].encode())
     content = raw_bytes(tensor.load())
     for start in range(0, len(content), CHUNK_BYTES):
-        chunk = field(_TENSOR_CONTENT, bytes(content[start : start + CHUNK_BYTES]))
-        yield field(_VALUE, field(_TAG, name.encode()) + field(_TENSOR, head + chunk))
+        checkpoint = messages("checkpoint").Checkpoint()
+        part = checkpoint.value.add(tag=name).tensor
+        part.dims.extend(tensor.info.shape)
+        part.tensor_type = _TYPE_NAMES[tensor.info.dtype]
+        part.tensor_content = bytes(content[start : start + CHUNK_BYTES])
+        yield checkpoint.SerializeToString()

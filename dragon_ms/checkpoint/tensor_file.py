@@ -17,6 +17,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from dragon_ms.checkpoint.tensors import Box, LazyTensor, TensorInfo
+from dragon_ms.data.file_kinds import SAFETENSORS, kind_of
 from dragon_ms.errors import CheckpointError
 
 CODE_OF_DTYPE = {
@@ -100,4 +101,6 @@ def _opened(path: Path) -> Iterator[Any]:
     except OSError as error:
         raise CheckpointError(f"Cannot read {path}: {error.strerror or error}") from error
     except SafetensorError as error:
+        if (kind := kind_of(path)) not in (None, SAFETENSORS):
+            raise CheckpointError(f"{path} is {kind}, and not {SAFETENSORS}.") from error
         raise CheckpointError(f"{path} is cut short, damaged or not a safetensors file ({error}).") from error

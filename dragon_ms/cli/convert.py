@@ -5,6 +5,7 @@ import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from dragon_ms.cli.argument_types import count
 from dragon_ms.errors import DragonError
 
 if TYPE_CHECKING:
@@ -18,7 +19,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("src", type=Path, metavar="SRC", help="a run folder, a checkpoint, an export or Pathway's file")
     parser.add_argument("dst", type=Path, metavar="DST", help="the folder or file to make; it must not exist yet")
     parser.add_argument("--from", dest="origin", choices=["pathway"], help="SRC is a state_dict, .safetensors or .pt")
-    parser.add_argument("--n_layer", type=int, metavar="L", help="depth of Pathway's model, which its weights lack")
+    add = parser.add_argument
+    add("--n_layer", "--n-layer", type=int, metavar="L", help="depth of Pathway's model, where its file does not say")
+    add("--seq_length", "--seq-length", type=count, metavar="N", help="its block size (default: the file's, or 256)")
     parser.add_argument(
         "--to",
         choices=["export", "checkpoint", "pathway", "ckpt"],
@@ -47,19 +50,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from dragon_ms.checkpoint import open_model
 
-    target = args.to or ("checkpoint" if args.dst_strategy else _FORMAT_OF_SUFFIX.get(args.dst.suffix, "export"))
+    suffix = args.dst.suffix.lower()
+    target = args.to or ("checkpoint" if args.dst_strategy else _FORMAT_OF_SUFFIX.get(suffix, "export"))
     _check_options(args, target)
     if args.origin == "pathway":
         with tempfile.TemporaryDirectory() as tokenizer_dir:
-            summary = _write(_import_pathway(args.src, args.n_layer, Path(tokenizer_dir)), target, args)
+            summary = _write(_import_pathway(args, Path(tokenizer_dir)), target, args)
     else:
         summary = _write(open_model(args.src), target, args)
     print(f"Wrote {args.dst}: {summary}")
 
 
 def _check_options(args: argparse.Namespace, target: str) -> None:
-    if args.n_layer is not None and args.origin != "pathway":
-        raise DragonError("--n_layer goes with --from pathway; our own files know their depth.")
+    for key in ("n_layer", "seq_length"):
+        if getattr(args, key) is not None and args.origin != "pathway":
+            raise DragonError(f"--{key} goes with --from pathway; our own files state it.")
     if args.dst_strategy and target != "checkpoint":
         raise DragonError(f"--dst_strategy writes a sharded checkpoint, so it cannot go with --to {target}.")
     if args.remove_redundancy and not args.dst_strategy:
@@ -68,16 +73,16 @@ def _check_options(args: argparse.Namespace, target: str) -> None:
         raise DragonError(f"--unpacked goes with an export; --to {target} never packs.")
     if target == "checkpoint" and args.dtype != "float32":
         raise DragonError(f"A checkpoint keeps float32 so that training can go on. Write an export for {args.dtype}.")
-    if target == "export" and args.dst.suffix == ".safetensors":
+    if target == "export" and args.dst.suffix.lower() == ".safetensors":
         raise DragonError(f"An export is a folder, but {args.dst} names a file. Drop the suffix, or add --to pathway.")
 
 
-def _import_pathway(path: Path, n_layer: int | None, tokenizer_dir: Path) -> "StoredModel":
+def _import_pathway(args: argparse.Namespace, tokenizer_dir: Path) -> "StoredModel":
     from dragon_ms.checkpoint.pathway import read_pathway
     from dragon_ms.data import ByteTokenizer, PretokenizedTokenizer
     from dragon_ms.data.tokenizers.byte import BYTES
 
-    model = read_pathway(path, n_layer)
+    model = read_pathway(args.src, args.n_layer, args.seq_length)
     size = model.settings.vocab_size or BYTES
     tokenizer = ByteTokenizer(add_special_tokens=False) if size == BYTES else PretokenizedTokenizer(size)
     tokenizer.save(tokenizer_dir)
@@ -95,6 +100,8 @@ def _write(model: "StoredModel", target: str, args: argparse.Namespace) -> str:
     from dragon_ms.parallel.strategy_files import read_strategy
 
     source = f"{parameter_count(model.settings):,} parameters from {model.path}"
+    if args.origin == "pathway":
+        source += f" ({model.settings.n_layer} layers, seq_length {model.settings.seq_length})"
     if target == "export":
         write_export(model, args.dst, args.dtype, pack=not args.unpacked)
         packed = "" if args.unpacked else ", ".join(packed_bits(model.settings))

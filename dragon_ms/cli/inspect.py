@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     description = _compare(args.path, args.other) if args.other else _describe(args.path)
     if args.json:
-        print(json.dumps(description, indent=2, ensure_ascii=False))
+        print(json.dumps(description, indent=2, ensure_ascii=sys.stdout.encoding.lower() != "utf-8"))
     else:
         {"strategy": _print_strategy, "difference": _print_difference}.get(description["kind"], _print_other)(
             description
@@ -45,10 +45,13 @@ def _describe(path: Path) -> Description:
     from dragon_ms.checkpoint.stored_model import SETTINGS_FILE
     from dragon_ms.data import load_tokenizer
     from dragon_ms.data.describe import describe_dataset, is_indexed_dataset
+    from dragon_ms.data.file_kinds import JSON, LFS_POINTER, PYTORCH, SAFETENSORS, kind_of, not_a_model
     from dragon_ms.parallel.strategy_files import read_strategy, strategy_files
     from dragon_ms.parallel.strategy_report import describe_strategy
 
-    if is_indexed_dataset(path):
+    # `pytorch_model.bin` is no corpus that has lost its index.
+    is_weights = path.is_file() and kind_of(path) in (PYTORCH, SAFETENSORS, LFS_POINTER)
+    if is_indexed_dataset(path) and not is_weights:
         return {"kind": "dataset", "path": str(path)} | describe_dataset(path)
     if not path.exists():
         raise DragonError(f"{path} does not exist, and neither does the dataset {path}.bin with {path}.idx.")
@@ -56,11 +59,12 @@ def _describe(path: Path) -> Description:
         holds_model = CheckpointStore(path).steps() or (path / META_FILE).exists() or (path / SETTINGS_FILE).exists()
         if strategy_files(path) and not holds_model:
             return describe_strategy(read_strategy(path))
-    elif path.suffix == ".safetensors":
-        return describe_tensor_file(path)
     elif path.name not in (META_FILE, SETTINGS_FILE):
-        if path.suffix not in (".ckpt", ".json"):
-            raise DragonError(f"{path} is not a checkpoint, an export, a strategy file or an indexed dataset.")
+        kind, suffix = kind_of(path), path.suffix.lower()
+        if kind == SAFETENSORS or suffix == ".safetensors":
+            return describe_tensor_file(path)
+        if kind not in (None, JSON) or suffix not in (".ckpt", ".json"):
+            raise DragonError(not_a_model(path))
         return describe_strategy(read_strategy(path))
     model = open_model(path)
     return describe_model(model) | {"tokenizer": model.tokenizer_dir and str(load_tokenizer(model.tokenizer_dir))}

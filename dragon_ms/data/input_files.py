@@ -69,7 +69,7 @@ class InputFile:
         self.contents = contents
         self.is_compressed = contents is not stored
         self.head = contents.peek(_HEAD_BYTES)[:_HEAD_BYTES]
-        self.encoding = json.detect_encoding(self.head)
+        self.encoding: str = json.detect_encoding(self.head)
         if self.encoding == "utf-8" or (self.encoding.endswith(("-be", "-le")) and not _is_rich_in_zeros(self.head)):
             self.encoding = encoding or "utf-8"
         self._stored = stored

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,21 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from dragon_ms.checkpoint.protobuf import Message
+from dragon_ms.checkpoint.protobuf import messages
 from dragon_ms.checkpoint.tensors import Region, Shape
+from dragon_ms.data.file_kinds import JSON, kind_of
 from dragon_ms.errors import CheckpointError
 
 SHAPES_FILE = "shapes.jsonl"
 """The parameters' whole shapes, which MindSpore's format leaves out. Its tools take any `.json` for a strategy."""
 MAX_RANKS = 1 << 16
 _MAX_FILE_BYTES = 1 << 28
-
-# Field numbers of MindSpore's node_strategy.proto.
-_OPERATORS, _PARAMETERS = 2, 3  # of the file
-_NAME, _BODY = 1, 2  # of an operator and of a parameter
-_STAGE = 1  # of an operator's body
-_DEV_MATRIX, _TENSOR_MAP, _SPLIT_SHAPE, _SHARD_STEP, _SHARD_SIZE = 1, 2, 3, 6, 7  # of a parameter's body
-_DIM = 1  # of a list of numbers
 
 
 @dataclass(frozen=True)
@@ -119,7 +114,7 @@ def strategy_files(path: Path) -> list[Path]:
     if not path.is_dir():
         return [path]
     folder = path / "strategy" if (path / "strategy").is_dir() else path
-    return sorted([*folder.glob("*.ckpt"), *folder.glob("*strategy*.json")])
+    return sorted(file for file in folder.iterdir() if re.search(r"(?i)\.ckpt$|strategy.*\.json$", file.name))
 
 
 def read_strategy(path: Path) -> Strategy:
@@ -146,12 +141,15 @@ def write_shapes(folder: Path, shapes: Mapping[str, Sequence[int]]) -> None:
 
 def _read_file(file: Path) -> list[tuple[int, str, ParameterLayout]]:
     try:
+        kind = kind_of(file)
+        if kind not in (None, JSON):
+            raise CheckpointError(f"{file} is {kind}, and not a strategy file.")
         if file.stat().st_size > _MAX_FILE_BYTES:
             raise ValueError("it is too large")
-        items = (_json_items if file.suffix == ".json" else _protobuf_items)(file.read_bytes())
+        items = (_json_items if kind == JSON else _protobuf_items)(file.read_bytes())
         layouts = [(*_stage_and_name(stage, name), _layout(name, fields)) for stage, name, fields in items]
         if not layouts:
-            raise ValueError("it lays out no parameter")
+            raise CheckpointError(f"{file} is {kind or 'a file'} that lays out no parameter, and so no strategy.")
         return layouts
     except OSError as error:
         raise CheckpointError(f"Cannot read the strategy file {file}: {error.strerror}.") from error
@@ -161,20 +159,26 @@ def _read_file(file: Path) -> list[tuple[int, str, ParameterLayout]]:
 
 
 def _protobuf_items(content: bytes) -> Iterator[tuple[int, str, dict[str, Any]]]:
-    message = Message(content)
-    stage = message.message(_OPERATORS).message(_BODY).integer(_STAGE)
-    for parameter in message.messages(_PARAMETERS):
-        layout = parameter.message(_BODY)
+    strategy_map = messages("node_strategy").ParallelStrategyMap
+    from google.protobuf.message import DecodeError  # only now, when the backend is chosen
+
+    try:
+        message = strategy_map.FromString(content)
+    except DecodeError as error:
+        raise ValueError("it is cut short or is not protobuf") from error
+    stage = next((operator.parallel_strategys.stage for operator in reversed(message.parallel_strategy_item)), 0)
+    for parameter in message.parallel_layout_item:
+        layout = parameter.parallel_layouts
         # One list gives a mesh axis for each tensor axis; several lists give each tensor axis its own mesh axes.
-        maps = [numbers.integers(_DIM) for numbers in layout.messages(_TENSOR_MAP)]
+        maps = [list(numbers.dim) for numbers in layout.tensor_map]
         fields = {
-            "dev_matrix": layout.messages(_DEV_MATRIX)[0].integers(_DIM),
+            "dev_matrix": list(layout.dev_matrix[0].dim),
             "tensor_map": maps[0] if len(maps) == 1 else [axes for axes in maps if axes],
-            "param_split_shape": layout.message(_SPLIT_SHAPE).integers(_DIM),
-            "opt_weight_shard_step": layout.integer(_SHARD_STEP),
-            "opt_weight_shard_size": layout.integer(_SHARD_SIZE),
+            "param_split_shape": [size for shape in layout.param_split_shape for size in shape.dim],
+            "opt_weight_shard_step": layout.opt_weight_shard_step,
+            "opt_weight_shard_size": layout.opt_weight_shard_size,
         }
-        yield stage, parameter.text(_NAME), fields
+        yield stage, parameter.param_name, fields
 
 
 def _json_items(content: bytes) -> Iterator[tuple[int, str, dict[str, Any]]]:

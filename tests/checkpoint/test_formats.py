@@ -176,7 +176,7 @@ def test_weights_that_do_not_fit_are_refused_with_every_difference(run):
         ("bare.safetensors new", "DST --from pathway"),
         ("bare.safetensors new --from pathway", "Add --n_layer L"),
         ("bare.safetensors new --from pathway --n_layer 0", "n_layer must be greater than 0"),
-        ("export/model.safetensors new --from pathway --n_layer 1", "norm.beta is not a weight"),
+        ("export/model.safetensors new --from pathway --n_layer 2", "norm.beta is not a weight"),
         ("cut.safetensors new --from pathway", "cut.safetensors is cut short"),
         ("absurd.safetensors new --from pathway", "absurd.safetensors is cut short, damaged"),
     ],
