@@ -96,7 +96,7 @@ def _load_newest(run: Run) -> tuple[StoredModel, Tokenizer]:
 
 def _sample(stored: StoredModel, tokenizer: Tokenizer, prompt: str) -> tuple[str, str]:
     settings = GenerationSettings(max_tokens=_SAMPLE_TOKENS, temperature=_SAMPLE_TEMPERATURE)
-    generator = Generator(stored.settings, tokenizer, settings)
+    generator = Generator(stored.settings, tokenizer, settings, stream_length=stored.stream_length)
     prompts = [generator.encode(prompt)]
     opening, *rest = (text for _, text in generator.stream(instantiate(stored), prompts))
     return opening, "".join(rest)

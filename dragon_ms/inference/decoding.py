@@ -1,7 +1,8 @@
 """Continues rows of token ids. The model sees two shapes only: a block of prompt, and one token."""
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -13,6 +14,17 @@ if TYPE_CHECKING:
 PROMPT_BLOCK = 64
 Chooser = Callable[[np.ndarray], int]
 """From one row's logits [V] to its next token."""
+
+
+class Window(NamedTuple):
+    """A token sees at most `size` tokens. A full context is cut and read again, every `stride` tokens."""
+
+    size: int
+    stride: int = 1
+
+    def kept(self, generated: int) -> int:
+        """What a cut leaves: so much that every row is full again at one step, and a batch shares its readings."""
+        return self.size + 1 - self.stride + generated % self.stride
 
 
 def prefill(model: "LanguageModel", rows: Sequence[Sequence[int]]) -> tuple[np.ndarray, State]:
@@ -31,19 +43,23 @@ def prefill(model: "LanguageModel", rows: Sequence[Sequence[int]]) -> tuple[np.n
 
 
 def continue_rows(
-    model: "LanguageModel", prompts: Sequence[Sequence[int]], choosers: Sequence[Chooser], window: int | None = None
+    model: "LanguageModel", prompts: Sequence[Sequence[int]], choosers: Sequence[Chooser], window: Window | None = None
 ) -> Iterator[list[int]]:
-    """Yields each row's next token, without end. With a `window`, a token depends on that many before it and no more.
+    """Yields each row's next token, without end.
 
-    A recurrent state cannot forget its oldest token, so once a row outgrows the window it is read again each time.
+    A recurrent state cannot forget its oldest token, so a row that outgrows the `window` is read again from nothing.
     """
-    seen = [list(prompt[-window:] if window else prompt) for prompt in prompts]
-    logits, state = prefill(model, seen)
-    stepper = model.stepper(state)
-    while True:
+    seen = [list(prompt[-window.size :] if window else prompt) for prompt in prompts]
+    (logits, state), stepper = prefill(model, seen), None
+    for generated in itertools.count(1):
         tokens = [choose(row) for choose, row in zip(choosers, logits, strict=True)]
         yield tokens
-        slides = window is not None and max(map(len, seen)) == window
         if window:
-            seen = [[*row, token][-window:] for row, token in zip(seen, tokens, strict=True)]
-        logits = prefill(model, seen)[0] if slides else stepper.step(np.array(tokens, np.int32))
+            for row, token in zip(seen, tokens, strict=True):
+                row.append(token)
+            if max(map(len, seen)) > window.size:
+                seen = [row[-window.kept(generated) :] if len(row) > window.size else row for row in seen]
+                (logits, state), stepper = prefill(model, seen), None
+                continue
+        stepper = stepper or model.stepper(state)
+        logits = stepper.step(np.array(tokens, np.int32))

@@ -1,5 +1,6 @@
 """From prompts to streamed text."""
 
+import logging
 import re
 import sys
 from collections.abc import Iterator, Sequence
@@ -8,18 +9,21 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from dragon_ms.checkpoint import open_model
-from dragon_ms.config import Architecture
+from dragon_ms.checkpoint import StoredModel, open_model
+from dragon_ms.config import Architecture, ModelSettings
 from dragon_ms.config.explain import validate
-from dragon_ms.config.generation import GenerationSettings
+from dragon_ms.config.generation import ContextStrategy, GenerationSettings
 from dragon_ms.data import PretokenizedTokenizer, Tokenizer, build_tokenizer
-from dragon_ms.errors import DragonError
-from dragon_ms.inference.decoding import continue_rows
+from dragon_ms.errors import DataError, DragonError
+from dragon_ms.inference.decoding import Window, continue_rows
 from dragon_ms.inference.loading import instantiate, tokenizer_of
 from dragon_ms.inference.sampling import Sampler
+from dragon_ms.model.memories.linear_attention_spec import operator_spec
 
 if TYPE_CHECKING:
     from dragon_ms.model.language_model import LanguageModel
+
+logger = logging.getLogger(__name__)
 
 _CONTROL = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")
 _MAX_SILENT_TOKENS = 1024  # under max_chars alone, a model that gives nothing but EOS would never finish
@@ -28,7 +32,7 @@ _MAX_SILENT_TOKENS = 1024  # under max_chars alone, a model that gives nothing b
 def generate(model: str | Path, prompt: str | Sequence[str], **settings: Any) -> str | list[str]:
     """Continues a prompt, or a batch of them, with the model at a path. `settings` are `generation` keys."""
     stored = open_model(model)
-    generator = Generator(stored.settings, tokenizer_of(stored), validate(GenerationSettings, settings))
+    generator = Generator.of(stored, validate(GenerationSettings, settings))
     prompts = [generator.encode(text) for text in ([prompt] if isinstance(prompt, str) else prompt)]
     texts = generator.complete(instantiate(stored), prompts)
     return texts[0] if isinstance(prompt, str) else texts
@@ -48,15 +52,41 @@ def show_texts(texts: Sequence[str]) -> None:
         print(printable(text, sys.stdout.encoding))
 
 
+def choose_window(strategy: ContextStrategy, model: Architecture, stream_length: int | None = None) -> Window | None:
+    """Past the length that it was trained on, a model loses its way unless it forgets by itself."""
+    trained_length = stream_length or model.seq_length
+    if strategy.type == "infinite" or (strategy.type == "auto" and _forgets_within(model, trained_length)):
+        return None
+    if strategy.type == "sliding":
+        return Window(strategy.window or model.seq_length)
+    size = strategy.window or trained_length
+    return Window(size, stride=max(size // 2, 1))
+
+
+def _forgets_within(model: Architecture, tokens: int) -> bool:
+    if not isinstance(model, ModelSettings):
+        return False
+    if model.sequence_kernel.memory_system != "linear_attention":
+        return True  # the others learn their rates of decay
+    return max(operator_spec(model).log_decay) * tokens <= -1
+
+
 class Generator:
     """The rules of generation. It needs no model until `stream`, so a bad prompt is refused before one is built."""
 
-    def __init__(self, model: Architecture, tokenizer: Tokenizer, settings: GenerationSettings, seed: int = 0) -> None:
+    def __init__(
+        self,
+        model: Architecture,
+        tokenizer: Tokenizer,
+        settings: GenerationSettings,
+        seed: int = 0,
+        stream_length: int | None = None,
+    ) -> None:
+        """`stream_length` is that of a model that was trained with carried state."""
         assert model.vocab_size
         self._settings, self._model_vocabulary = settings, model.vocab_size
         self._seed = seed if settings.seed is None else settings.seed
-        context = settings.context_strategy
-        self._window = (context.window or model.seq_length) if context.type == "sliding" else None
+        self._window = choose_window(settings.context_strategy, model, stream_length)
         self._encoder, self._decoder = (
             build_tokenizer(own, model.vocab_size) if own else tokenizer
             for own in (settings.prompt_tokenizer, settings.decode_tokenizer)
@@ -70,12 +100,26 @@ class Generator:
         if settings.max_chars and self._decoder.kind != "pretokenized":
             self._eos_id = None
 
+    @classmethod
+    def of(cls, stored: StoredModel, settings: GenerationSettings) -> "Generator":
+        return cls(stored.settings, tokenizer_of(stored), settings, stream_length=stored.stream_length)
+
     def encode(self, prompt: str) -> list[int]:
-        ids = self._encoder.encode(prompt).tolist()
+        try:
+            encoded = self._encoder.encode(prompt)
+        except DataError as error:
+            mend = " Name it with --tokenizer, or as prompt_tokenizer." if self._encoder.kind == "pretokenized" else ""
+            raise DragonError(f"In the prompt, {error}{mend}") from None
+        ids = encoded.tolist()
         if not ids:
-            speaks_ids = self._encoder.kind == "pretokenized"
-            mend = "This model reads ids: give them like '5 17 3', or name a prompt_tokenizer." if speaks_ids else ""
-            raise DragonError(f"The prompt {prompt!r} gives no tokens. {mend or 'Give at least one character.'}")
+            raise DragonError(f"The prompt {prompt!r} gives no tokens. Give at least one.")
+        if loss := self._encoder.loss(prompt, encoded):
+            logger.warning("The tokenizer changes the prompt: %s", loss)
+        if self._window and len(ids) > self._window.size and self._settings.context_strategy.type == "auto":
+            logger.warning(
+                "The prompt has %d tokens, and the model sees the last %d: it was trained on no more",
+                *(len(ids), self._window.size),
+            )
         if max(ids) >= self._model_vocabulary:
             raise DragonError(
                 f"The prompt holds token id {max(ids)}, but the model has {self._model_vocabulary} ids. "

@@ -33,7 +33,7 @@ class Sampler:
                 "The model gave logits that are not finite, so no token can be drawn. "
                 "Its weights have probably diverged: use an earlier checkpoint."
             )
-        if settings.top_k == 1:
+        if settings.is_greedy:
             return int(logits.argmax())
         covered = np.cumsum(probabilities(logits, settings.temperature, settings.top_k, settings.top_p))
         return int(np.searchsorted(covered, self._random.random() * covered[-1], side="right"))

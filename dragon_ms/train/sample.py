@@ -27,7 +27,8 @@ class ClosingSample:
             return
         if not (settings.max_tokens or settings.max_chars):
             settings = settings.replace(max_tokens=DEFAULT_MAX_TOKENS)
-        self._generator = Generator(config.training_model_settings, data.tokenizer, settings, config.seed)
+        model, stream_length = config.training_model_settings, data.identity.get("stream length")
+        self._generator = Generator(model, data.tokenizer, settings, config.seed, stream_length)
         if settings.prompt is None:
             rows = next(data.valid.batches([0])) if data.valid else data.train.batch(1, [0])
             length = min(_PROMPT_TOKENS, int(rows["loss_mask"][0].sum()) + 1)  # short of any padding

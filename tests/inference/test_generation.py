@@ -2,17 +2,18 @@
 
 import itertools
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import dragon_ms
 from dragon_ms.config import parse_model_settings
-from dragon_ms.config.generation import GenerationSettings
+from dragon_ms.config.generation import ContextStrategy, GenerationSettings
 from dragon_ms.data import ByteTokenizer
 from dragon_ms.errors import DragonError
-from dragon_ms.inference.decoding import PROMPT_BLOCK, continue_rows, prefill
-from dragon_ms.inference.generation import Generator, printable
+from dragon_ms.inference.decoding import PROMPT_BLOCK, Window, continue_rows, prefill
+from dragon_ms.inference.generation import Generator, choose_window, printable
 from dragon_ms.inference.sampling import Sampler, probabilities
 from dragon_ms.model.state import State
 from tests.model.test_golden import EXPECTED
@@ -86,7 +87,7 @@ def test_prompts_of_any_length_give_the_golden_logits_from_one_graph(model):
 @pytest.mark.parametrize("window", [None, 6])
 def test_each_token_sees_its_context_and_no_more(model, window):
     prompts = [TOKENS[1][:2], TOKENS[1][10:14]]
-    seen = logits_seen(model, prompts, 9, window)
+    seen = logits_seen(model, prompts, 9, window and Window(window))
     for step in range(9):
         contexts = [[*prompt, *TOKENS[0][:step]][-(window or 99) :] for prompt in prompts]
         np.testing.assert_allclose(seen[:, step], prefill(model, contexts)[0], atol=1e-4 * np.abs(seen).max())
@@ -94,9 +95,65 @@ def test_each_token_sees_its_context_and_no_more(model, window):
 
 def test_a_sliding_window_forgets(model):
     prompts = [TOKENS[0][:20], TOKENS[1][:20]]
-    sliding, infinite = logits_seen(model, prompts, 7, window=6), logits_seen(model, prompts, 7)
+    sliding, infinite = logits_seen(model, prompts, 7, Window(6)), logits_seen(model, prompts, 7)
     assert not np.array_equal(*sliding[:, 5]) and np.array_equal(*sliding[:, 6])
     assert not np.allclose(*infinite[:, 6], atol=1e-3)
+
+
+def test_a_bounded_context_is_exact_until_it_is_full_and_then_never_under_half(model):
+    prompts, steps = [TOKENS[1][:2], TOKENS[1][10:15]], 14
+    seen = logits_seen(model, prompts, steps, Window(8, stride=4))
+    sizes = [[2, 3, 4, 5, 6, 7, 8, 8, 5, 6, 7, 8, 5, 6], [5, 6, 7, 8, 5, 6, 7, 8, 5, 6, 7, 8, 5, 6]]
+    for step in range(steps):
+        contexts = [[*prompt, *TOKENS[0][:step]][-size[step] :] for prompt, size in zip(prompts, sizes, strict=True)]
+        np.testing.assert_allclose(seen[:, step], prefill(model, contexts)[0], atol=1e-4 * np.abs(seen).max())
+
+
+def test_a_bounded_batch_reads_about_one_token_again_for_each_new_one(monkeypatch):
+    read, logits = [], np.zeros((8, 1))
+
+    def reading(model, rows):
+        read.append(max(map(len, rows)))
+        return logits, None
+
+    monkeypatch.setattr("dragon_ms.inference.decoding.prefill", reading)
+    model = SimpleNamespace(stepper=lambda state: SimpleNamespace(step=lambda tokens: logits))
+    prompts = [[0] * length for length in range(1, 9)]
+    list(itertools.islice(continue_rows(model, prompts, [np.argmax] * 8, Window(64, 32)), 3200))
+    assert max(read) <= 64 and sum(read) < 1.25 * 3200
+
+
+@pytest.mark.parametrize(
+    ("model", "stream_length", "window"),
+    [
+        ({"rotary_embedding": "rope"}, None, Window(32, 16)),
+        ({"rotary_embedding": "pope"}, 128, Window(128, 64)),
+        ({"rotary_embedding": "rope", "alibi_slopes": [1, 1, 1, 1e-4]}, None, Window(32, 16)),
+        ({"model_type": "telechat3"}, None, Window(32, 16)),
+        ({"rotary_embedding": "rope", "alibi_slopes": [1, 1, 1, 0.1]}, None, None),
+        ({"rotary_embedding": "alibi"}, None, None),
+        ({"sequence_kernel": "mamba2_state_space_duality"}, None, None),
+    ],
+)
+def test_by_default_a_model_that_does_not_forget_stays_within_its_training(model, stream_length, window):
+    settings = parse_model_settings({"seq_length": 32, **model})
+    assert choose_window(ContextStrategy(), settings, stream_length) == window
+    assert choose_window(ContextStrategy(type="infinite"), settings, stream_length) is None
+
+
+def test_the_command_and_the_function_bound_the_context(command, export):
+    flags = ("--prompt", PROMPT, "--max-tokens", 300, "--temperature", 0, "--json")
+    contexts = ((), ("--context", "bounded"), ("--context", "infinite"))
+    default, bounded, infinite = (json.loads(command("generate", *flags, *more).out)["text"] for more in contexts)
+    assert dragon_ms.generate(export, PROMPT, max_tokens=300, do_sample=False) == default == bounded != infinite
+
+
+def test_other_samplers_spellings_work(command):
+    def text(*flags):
+        return command("generate", "--prompt", "To", "--max-new-tokens", 12, *flags).out
+
+    assert text("--temperature", 0) == text("--greedy") == text("--top-k", 1) != text()
+    assert text("--top-k", 0, "--top-p", 0) == text("--top-k", -1) == text() != ""
 
 
 def test_the_seed_decides_the_text(command, export):
@@ -122,8 +179,8 @@ def test_a_batch_gives_the_texts_of_its_prompts_one_by_one(command, tmp_path):
     [
         ((), "no prompt"),
         (("--prompt", ""), "gives no tokens"),
-        (("--prompt", "a", "--temperature", 0), "temperature"),
-        (("--prompt", "a", "--top-k", 0), "top_k"),
+        (("--prompt", "a", "--temperature", -1), "temperature"),
+        (("--prompt", "a", "--top-k", -2), "top_k"),
         (("--prompt", "a", "--max-tokens", 0), "max_tokens"),
         (("--prompt", "a", "--tokenizer", "nowhere"), "no tokenizer at"),
         (("--prompt-file", "nowhere"), "nowhere"),
