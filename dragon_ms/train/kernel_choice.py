@@ -39,7 +39,7 @@ def job_calls(config: Config) -> list[Call]:
     return [piece.call(spec) for spec in backends.specs if form_class(spec.operator, "triton")]
 
 
-def job_backends(config: Config, world: World, resumed: Checkpoint | None = None) -> Backends:
+def job_backends(config: Config, world: World, resumed: Checkpoint | None = None, races: bool = True) -> Backends:
     """On Ascend the first rank of each host tries the kernels: its ranks share their software, and its cores."""
     fused_kernels = config.model_settings.fused_kernels
     if config.context.device_target != "Ascend":
@@ -47,7 +47,7 @@ def job_backends(config: Config, world: World, resumed: Checkpoint | None = None
     kept = resumed.meta.get(RECORD_KEY, ()) if resumed else ()
     logs = None if config.run_mode == "eval" else log_file(config.output_dir, world.rank).parent  # it writes no files
     tries = world.gather(platform.node()).index(platform.node()) == world.rank
-    autotuner = Autotuner(own_device(config.context), job_piece(config), world.gather, kept, logs, tries)
+    autotuner = Autotuner(own_device(config.context), job_piece(config), world.gather, kept, logs, tries, races)
     return Backends(fused_kernels, autotuner)
 
 

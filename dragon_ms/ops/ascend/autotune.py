@@ -41,7 +41,8 @@ class Untried:
 class Autotuner:
     """Every rank must ask about the same specs in the same order. `kept` is the `record` of the run being resumed.
 
-    A rank that `tries` runs the trials, with their logs in `logs`, and the others take its word.
+    A rank that `tries` runs the trials, with their logs in `logs`, and the others take its word. Without `races`,
+    kernels that match run however slow they are.
     """
 
     def __init__(
@@ -52,9 +53,10 @@ class Autotuner:
         kept: Iterable[dict[str, Any]] = (),
         logs: Path | None = None,
         tries: bool = True,
+        races: bool = True,
     ) -> None:
         self._context, self._piece, self._gather = context, piece or Piece(), gather
-        self._logs, self._tries = logs, tries
+        self._logs, self._tries, self._races = logs, tries, races
         self._kept = {entry["spec"]: Verdict(**entry) for entry in kept}
         self._verdicts: dict[OperatorSpec, Verdict] = {}
 
@@ -65,7 +67,7 @@ class Autotuner:
     def objection(self, spec: OperatorSpec, declined: str | None, must_be_faster: bool) -> str | None:
         """Why the kernels may not run `spec`, or None if they may. `declined` is the form's own objection."""
         if spec not in self._verdicts:
-            self._verdicts[spec] = self._judge(spec, declined, must_be_faster)
+            self._verdicts[spec] = self._judge(spec, declined, must_be_faster and self._races)
         return self._verdicts[spec].reason
 
     def _judge(self, spec: OperatorSpec, declined: str | None, must_be_faster: bool) -> Verdict:
