@@ -46,13 +46,17 @@ def _describe(path: Path) -> Description:
     from dragon_ms.data import load_tokenizer
     from dragon_ms.data.describe import describe_dataset, is_indexed_dataset
     from dragon_ms.data.file_kinds import JSON, LFS_POINTER, PYTORCH, SAFETENSORS, kind_of, not_a_model
+    from dragon_ms.data.indexed import tokenizer_folder
+    from dragon_ms.data.tokenizers import TextLoss
     from dragon_ms.parallel.strategy_files import read_strategy, strategy_files
     from dragon_ms.parallel.strategy_report import describe_strategy
 
     # `pytorch_model.bin` is no corpus that has lost its index.
     is_weights = path.is_file() and kind_of(path) in (PYTORCH, SAFETENSORS, LFS_POINTER)
     if is_indexed_dataset(path) and not is_weights:
-        return {"kind": "dataset", "path": str(path)} | describe_dataset(path)
+        dataset = describe_dataset(path)
+        loss = TextLoss.recorded_in(tokenizer_folder(Path(dataset["prefix"])))
+        return {"kind": "dataset", "path": str(path), **dataset, "text_lost": str(loss) if loss else None}
     if not path.exists():
         raise DragonError(f"{path} does not exist, and neither does the dataset {path}.bin with {path}.idx.")
     if path.is_dir():

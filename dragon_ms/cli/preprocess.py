@@ -69,6 +69,7 @@ def run(args: argparse.Namespace) -> None:
         raise DataError(f"Cannot write {prefix}.bin and .idx: {error.strerror}. Choose another place.") from error
     store_vocabulary(tokenizer, tokenizer_folder(prefix))
     record_eod(prefix, rules.eod)
+    tally.loss.record(tokenizer_folder(prefix))
 
     print(f"Wrote {prefix}.bin and {prefix}.idx in {time.perf_counter() - started:.1f} s")
     print(f"  files      {len(files):,} ({size:,} bytes)")

@@ -132,14 +132,17 @@ def test_an_open_quote_costs_one_row_under_skip_bad(preprocess, tmp_path):
     assert documents_in(tmp_path) == ["b", "c", "d"]
 
 
-def test_lost_text_is_counted_and_much_of_it_is_refused(preprocess, tmp_path):
+def test_lost_text_is_counted_and_much_of_it_is_refused(preprocess, dragon, tmp_path):
     CharTokenizer.fit(["ab"]).save(tmp_path / "chars")
     chars = ("--tokenizer", tmp_path / "chars")
     refused = preprocess("a.txt", "abжж", *chars)
     assert refused.status == 2 and "2 of 4 tokens (50%) are unknown" in refused.err and not outputs_in(tmp_path)
     assert "--max-text-loss 1" in refused.err and preprocess("a.txt", "abжж", *chars, "--max-text-loss", 1).status == 0
-    summary = preprocess("a.jsonl", json_lines(["ab" * 49, "жb"]), *chars).out
-    assert "1 of 100 tokens (1%) are unknown" in summary and "1 of 100 characters (1%) do not survive" in summary
+    for summary in (
+        preprocess("a.jsonl", json_lines(["ab" * 49, "жb"]), *chars).out,
+        dragon("inspect", tmp_path / "out").out,
+    ):
+        assert "1 of 100 tokens (1%) are unknown" in summary and "1 of 100 characters (1%) do not survive" in summary
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.csv", "a.parquet", "lines.txt"])

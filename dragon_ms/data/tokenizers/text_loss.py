@@ -1,12 +1,16 @@
 """What a tokenizer loses of a text."""
 
+import json
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from pathlib import Path
 
+from dragon_ms.durable import write_whole
 from dragon_ms.errors import DataError
 
 MAX_TEXT_LOSS = 0.1
 _SHOWN_CHARS = 24
+_FILE = "text_loss.json"
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,17 @@ class TextLoss:
         start = max(first - _SHOWN_CHARS // 4, 0)
         shown = slice(start, start + _SHOWN_CHARS)
         return cls(tokens, unknown_tokens, len(text), lost, f"{text[shown]!r} comes back as {decoded[shown]!r}")
+
+    @classmethod
+    def recorded_in(cls, folder: Path) -> "TextLoss":
+        """What `record` has left in a corpus's tokenizer folder. Other tools' corpora have none."""
+        try:
+            return cls(**json.loads((folder / _FILE).read_bytes()))
+        except (OSError, ValueError, TypeError):
+            return cls()
+
+    def record(self, folder: Path) -> None:
+        write_whole(folder / _FILE, json.dumps(asdict(self)) + "\n")
 
     def __add__(self, other: "TextLoss") -> "TextLoss":
         return TextLoss(
