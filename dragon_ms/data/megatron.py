@@ -112,12 +112,13 @@ class MegatronLoader(Loader):
         if (count := mixture.epoch_length if stated is None else len(stated)) >= rows:
             return stated or EndlessSamples(mixture, rows)
         names = ", ".join(str(part.corpus.prefix) for part in mixture.parts[:5])
+        sizes = [1000 * rows if phase == self._phase else 0 for phase in PHASES]
         needs_weights = "give the corpora weights and " if len(mixture.parts) > 1 and not mixture.weights else ""
         raise DataError(
             f"The training data ({names}) has {count:,} samples, fewer than one global batch of {rows:,}, which takes "
             f"{rows * rules.seq_length:,} tokens. Add data, or lower the batch size or seq_length. To repeat the data "
             f"as often as it takes, {needs_weights}set data_loader.sizes[{PHASES.index(self._phase)}] to the samples "
-            f"of the whole run: its steps x {rows:,}."
+            f"of the whole run: its steps x {rows:,}. For 1,000 steps that is `sizes: {sizes}`."
         )
 
     def _mixture(self, phase: Phase, rules: SampleRules, drops_empty: bool = False) -> Mixture:
