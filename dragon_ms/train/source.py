@@ -1,18 +1,19 @@
 """The stored model that a job names, and what the job inherits from it: settings and tokenizer."""
 
 import logging
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from dragon_ms.checkpoint import StoredModel, open_model
-from dragon_ms.checkpoint.store import CHECKPOINT_FOLDER
+from dragon_ms.checkpoint.store import CHECKPOINT_FOLDER, TOKENIZER_FOLDER
 from dragon_ms.checkpoint.stored_model import tokenizer_of
 from dragon_ms.config import Config, parse_model_settings
 from dragon_ms.config.low_bit import inherited_quant
 from dragon_ms.config.tokenizer import TokenizerSettings
-from dragon_ms.data import Tokenizer
+from dragon_ms.data import Tokenizer, load_tokenizer
 from dragon_ms.data.vocabulary import is_copy_of
-from dragon_ms.errors import ConfigError
+from dragon_ms.errors import ConfigError, DataError
 from dragon_ms.train.transfer import check_backbone, same_vocabulary
 
 logger = logging.getLogger(__name__)
@@ -101,6 +102,15 @@ def open_source(config: Config) -> Source | None:
     if trains and transfer.interface_checkpoint_path and transfer.reads_interface_ends:
         return Source(model, open_model(transfer.interface_checkpoint_path), config.tokenizer)
     return Source(model, model, config.tokenizer)
+
+
+def resumed_tokenizer(config: Config) -> Tokenizer | None:
+    """The run's own copy, while its settings name the vocabulary file that the copy was made from."""
+    folder, asked = config.output_dir / TOKENIZER_FOLDER, config.tokenizer
+    with suppress(DataError):  # without a whole copy, the settings alone serve
+        if asked and folder.is_dir() and is_copy_of(stored := load_tokenizer(folder), asked):
+            return stored
+    return None
 
 
 def _would_be_fitted(asked: TokenizerSettings) -> bool:

@@ -8,13 +8,15 @@ import pytest
 import sentencepiece
 import tokenizers
 
+from dragon_ms.config import parse_config
 from dragon_ms.config.tokenizer import TokenizerSettings
 from dragon_ms.data import build_tokenizer, load_tokenizer
 from dragon_ms.data.indexed import IndexedCorpus
 from dragon_ms.data.tokenizers import SentencePieceTokenizer, SpecialIds, pretrained
 from dragon_ms.data.vocabulary import is_copy_of
 from dragon_ms.errors import DataError
-from tests.data.corpora import prose
+from dragon_ms.train.source import resumed_tokenizer
+from tests.data.corpora import prose, settings, text
 
 TEXT = prose(200)
 SAMPLE = "The old dragon<|stop|> sleeps 1234 <|endoftext|></s>options  under\n stone"
@@ -119,11 +121,22 @@ def test_what_was_stored_from_the_bare_file_still_goes_with_its_folder(tmp_path)
     pieces(tmp_path)
     stored, other = load_tokenizer(tmp_path), SentencePieceTokenizer.fit([TEXT], 310)
     write(tmp_path, **FOLDERS["added tokens"][1])
-    settings = TokenizerSettings(vocab_path=tmp_path)
-    assert is_copy_of(stored, settings) and stored.spells_like(build_tokenizer(settings))
-    assert not is_copy_of(other, settings) and not other.spells_like(build_tokenizer(settings))
-    assert not is_copy_of(stored, settings.replace(eos_id=9))
-    assert build_tokenizer(settings.replace(type="sentencepiece")).eos_id == 310
+    asked = TokenizerSettings(vocab_path=tmp_path)
+    assert is_copy_of(stored, asked) and stored.spells_like(build_tokenizer(asked))
+    assert not is_copy_of(other, asked) and not other.spells_like(build_tokenizer(asked))
+    assert not is_copy_of(stored, asked.replace(eos_id=9))
+    assert build_tokenizer(asked.replace(type="sentencepiece")).eos_id == 310
+
+
+def test_a_resumed_run_keeps_the_tokenizer_that_it_made_of_a_folder(tmp_path):
+    pieces(tmp_path)
+    (stored := load_tokenizer(tmp_path)).save(tmp_path / "run" / "tokenizer")
+    write(tmp_path, **FOLDERS["added tokens"][1])
+    job = {"output_dir": str(tmp_path / "run"), "tokenizer": {"vocab_path": str(tmp_path)}}
+    config = parse_config(settings(text(tmp_path / "a.txt"), **job))
+    assert resumed_tokenizer(config).identity == stored.identity
+    SentencePieceTokenizer.fit([TEXT], 310).save(tmp_path / "run" / "tokenizer")
+    assert resumed_tokenizer(config) is None
 
 
 def test_a_hub_id_is_read_as_its_folder_and_a_mistyped_path_is_not_looked_up(tmp_path, monkeypatch):
