@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -90,8 +89,12 @@ class TensorBoard(Callback):
         self._write_scalars(step, {"validation-loss": loss})
 
     def close(self) -> None:
-        with suppress(OSError):  # a full disk has been reported already
+        try:
             self._writer.close()
+        except OSError:  # reported already. Left open, the writer would fail again as Python exits
+            events = self._writer.file_writer.event_writer
+            events._worker.stop()
+            events._closed = True
 
     def _write_scalars(self, step: int, scalars: dict[str, float | None]) -> None:
         for tag, value in scalars.items():

@@ -1,9 +1,14 @@
-"""The launchers in scripts/msrun, against a stand-in for msrun that prints its arguments."""
+"""The launchers in scripts/msrun, against stand-ins for msrun."""
 
 import os
+import signal
 import subprocess
+import sys
+import time
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import pytest
 
 LAUNCHERS = Path(__file__).parents[2] / "scripts/msrun"
@@ -67,3 +72,135 @@ def test_wrong_arguments_start_nothing(launch, script, words, message):
     result = launch(script, *words.split())
     assert (result.returncode, result.stdout) == (2, "")
     assert message in result.stderr
+
+
+# What matters of MindSpore's: workers in sessions of their own, a `tail` for each, and a scheduler that it waits for.
+MSRUN = """
+import argparse, os, signal, subprocess, sys, time
+parser = argparse.ArgumentParser()
+for name in "worker_num local_worker_num master_addr master_port node_rank log_dir cluster_time_out join".split():
+    parser.add_argument("--" + name)
+parser.add_argument("command", nargs=argparse.REMAINDER)
+args = parser.parse_args()
+command = [sys.executable, *args.command[args.command[0] == "python" :]]
+os.environ.update(MS_SCHED_HOST=args.master_addr, MS_ROLE="MS_SCHED")
+scheduler, workers, count = subprocess.Popen(command), [], int(args.local_worker_num)
+for rank in range(count * int(args.node_rank), count * (int(args.node_rank) + 1)):
+    os.environ.update(MS_ROLE="MS_WORKER", RANK_ID=str(rank))
+    with open(f"{args.log_dir}/worker_{rank}.log", "w") as log:
+        print("Start worker process", flush=True)
+        workers.append(subprocess.Popen(command, start_new_session=True, stdout=log, stderr=log))
+        subprocess.Popen(["tail", "-f", log.name])
+signal.signal(signal.SIGINT, lambda *_: ([worker.kill() for worker in workers], sys.exit(0)))
+sys.exit(any([process.wait() for process in (*workers, scheduler)]))
+"""
+WORKER = """
+import os, pathlib, sys, time
+from dragon_ms.train.stopping import StopRequest, end_with_msrun
+end_with_msrun()
+if os.environ["MS_ROLE"] == "MS_SCHED":
+    pathlib.Path("scheduler").touch()
+    sys.exit(time.sleep(60))
+with StopRequest() as stop:
+    pathlib.Path("started_" + os.environ["RANK_ID"]).touch()
+    while not (stop.received or os.path.exists("another_node_stops")):
+        time.sleep(0.01)
+    time.sleep(0.3)
+    if os.path.exists("disk_is_full"):
+        sys.exit("job: error: the disk is full")
+    pathlib.Path("saved_" + os.environ["RANK_ID"]).touch()
+print("job: stopped on request.", file=sys.stderr)
+sys.exit(143)
+"""
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def is_alive(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+
+
+@pytest.fixture
+def start(tmp_path):
+    """Starts a command in a process group of its own, and waits for its two workers."""
+    (tmp_path / "msrun").write_text(f"#!{sys.executable}{MSRUN}")
+    (tmp_path / "msrun").chmod(0o755)
+    (tmp_path / "job.py").write_text(WORKER)
+    environment = os.environ | {"PATH": f"{tmp_path}:{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    family = []
+
+    def hear_signals():  # a shell ignores some for what it runs in the background
+        for number in (signal.SIGINT, signal.SIGHUP):
+            signal.signal(number, signal.SIG_DFL)
+
+    def run(*command, is_read=True):
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        options = {"cwd": tmp_path, "env": environment, "start_new_session": True, "preexec_fn": hear_signals}
+        process = subprocess.Popen(command, **pipes, **options)
+        family.append(psutil.Process(process.pid))
+        if not is_read:
+            process.stdout.close()
+            process.stderr.close()
+        wait_until(lambda: len(list(tmp_path.glob("started_*"))) == 2)
+        family.extend(family[0].children(recursive=True))
+        return process, family
+
+    yield run
+    for process in filter(is_alive, family):
+        process.kill()
+
+
+@pytest.mark.parametrize(
+    ("send", "number", "is_read"),
+    [
+        (os.killpg, signal.SIGINT, True),
+        (os.kill, signal.SIGTERM, True),
+        (os.killpg, signal.SIGHUP, False),
+        (os.killpg, signal.SIGKILL, True),
+    ],
+)
+def test_a_signal_to_the_launcher_saves_and_ends_every_process(start, tmp_path, send, number, is_read):
+    launcher, family = start(LAUNCHERS / "single_node.sh", "job.py", "2", is_read=is_read)
+    send(launcher.pid, number)
+    assert launcher.wait(30) == (-number if number == signal.SIGKILL else 143)
+    assert number == signal.SIGKILL or len(list(tmp_path.glob("saved_*"))) == 2
+    wait_until(lambda: not any(map(is_alive, family)))
+    assert len(list(tmp_path.glob("saved_*"))) == 2
+
+
+def test_a_stop_whose_save_fails_is_a_failure(start, tmp_path):
+    launcher, _ = start(LAUNCHERS / "single_node.sh", "job.py", "2")
+    (tmp_path / "disk_is_full").touch()
+    launcher.terminate()
+    assert (launcher.communicate(timeout=30)[1].splitlines()[-1], launcher.returncode) == (
+        "job: error: the disk is full",
+        1,
+    )
+
+
+def test_a_second_node_on_the_same_machine_has_no_scheduler_and_reports_the_others_stop(start, tmp_path):
+    launcher, _ = start(
+        LAUNCHERS / "multi_node.sh", "job.py", *["4", "2", "127.0.0.1", "9000", "1", "logs", "True", "60"]
+    )
+    (tmp_path / "another_node_stops").touch()
+    assert (launcher.communicate(timeout=30)[1], launcher.returncode) == ("job: stopped on request.\n", 143)
+    assert sorted(path.name for path in tmp_path.glob("s*")) == ["saved_2", "saved_3", "started_2", "started_3"]
+
+
+@pytest.mark.parametrize("join", [True, False])
+def test_workers_end_with_a_bare_msrun_that_was_to_wait_for_them(start, tmp_path, join):
+    flags = f"--local_worker_num 2 --node_rank 0 --master_addr 127.0.0.1 --log_dir . --join {join}"
+    msrun, family = start("msrun", *flags.split(), "job.py")
+    others = [process for process in family if process.environ().get("MS_ROLE") == "MS_WORKER"]
+    msrun.terminate()
+    if join:
+        wait_until(lambda: not any(map(is_alive, others)))
+    else:
+        time.sleep(0.6)
+    assert len(list(tmp_path.glob("saved_*"))) == (2 if join else 0)

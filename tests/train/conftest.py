@@ -2,6 +2,8 @@
 
 import json
 import signal
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -34,15 +36,30 @@ def flags_of(**sections):
     return [word for key, value in sections.items() for word in (f"--{key}", json.dumps(value))]
 
 
-def interrupt_after(monkeypatch, steps, number=signal.SIGINT):
+def after_steps(monkeypatch, steps, action):
     record_step = Metrics.after_step
 
     def after_step(self, record):
         record_step(self, record)
         if record.step in steps:
-            signal.raise_signal(number)
+            action()
 
     monkeypatch.setattr(Metrics, "after_step", after_step)
+
+
+def interrupt_after(monkeypatch, steps, number=signal.SIGINT):
+    after_steps(monkeypatch, steps, lambda: signal.raise_signal(number))
+
+
+def train_in_a_fresh_process(folder, *flags):
+    """Nothing reaches it but the files. Nobody reads its output either, which must not matter."""
+    words = ["-m", "dragon_ms", "train", "--config", "job.yaml", "--output_dir", folder, *flags]
+    with subprocess.Popen(
+        [sys.executable, *map(str, words)], stdout=subprocess.PIPE, stderr=subprocess.PIPE
+    ) as process:
+        process.stdout.close()
+        errors = process.stderr.read().decode()
+    assert process.returncode == 0, errors
 
 
 @pytest.fixture(scope="session")
@@ -56,9 +73,10 @@ def shared_step():
 
     def cached(config, settings=None, world=None):
         settings, training = settings or config.training_model_settings, config.training
-        sections = [part.to_mapping() for part in (config.optimizer, config.runner_wrapper, settings)]
-        batch = config.runner_config.batch_size, config.global_batch_size
-        key = json.dumps([config.seed, batch, training.tbptt_chunk_size, training.tbptt_persist_across_steps, sections])
+        parts = config.optimizer, config.runner_wrapper, config.recompute_config, config.context, settings
+        batch = config.runner_config.batch_size, config.global_batch_size, config.runner_config.sink_mode
+        chunks = training.tbptt_chunk_size, training.tbptt_persist_across_steps
+        key = json.dumps([config.seed, batch, chunks, [part.to_mapping() for part in parts]])
         if key not in steps:
             step = make_step(config, settings, World())
             step.load_weights(reader(initial_weights(settings, 0)))
@@ -110,14 +128,17 @@ def assert_same_run(job):
 
 @pytest.fixture
 def assert_resumes(train, monkeypatch, assert_same_run):
-    """Runs a job in `unbroken`, and again with a stop after each of `steps`."""
+    """Runs a job in `unbroken`, and again with a stop after each of `steps`.
 
-    def check(steps, *flags):
+    The shared step may remember what a checkpoint lacks. With `fresh`, the last launch is a process of its own.
+    """
+
+    def check(steps, *flags, fresh=False):
         train("unbroken", *flags)
         interrupt_after(monkeypatch, steps)
         for _ in steps:
             train("broken", *flags, "--resume_training", status=143)
-        train("broken", *flags, "--resume_training")
+        (train_in_a_fresh_process if fresh else train)("broken", *flags, "--resume_training")
         assert_same_run("broken", "unbroken")
 
     return check

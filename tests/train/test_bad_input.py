@@ -145,7 +145,7 @@ def test_a_full_disk_loses_no_checkpoint(train, job, monkeypatch, assert_same_ru
     assert_same_run("run", "unbroken")
 
 
-@pytest.mark.parametrize("name", ["config.yaml", "config.json", "model.json"])
+@pytest.mark.parametrize("name", ["config.yaml", "config.json", "model.json", "metrics.jsonl"])
 def test_a_folder_of_the_users_own_files_is_left_alone(job, train, name):
     (job / "mine").mkdir()
     (job / "mine" / name).write_text("{}")

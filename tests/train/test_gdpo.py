@@ -131,8 +131,8 @@ def test_the_loss_without_a_ratio_is_the_policy_gradients(train, gdpo, job):
     assert (continuations[:, -1] == -1).any() and rewards[0].tolist() == ((continuations == 5).sum(1) / 4).tolist()
 
 
-def test_it_resumes_in_mid_rollout(assert_resumes, gdpo, job):
-    assert_resumes((2, 6), *gdpo(updates_per_rollout=3))
+def test_a_fresh_process_resumes_in_mid_rollout(assert_resumes, gdpo, job):
+    assert_resumes((3, 5), *gdpo(updates_per_rollout=3), fresh=True)
 
     steps = records(job / "broken")
     assert steps[1]["batch_hash"] == steps[3]["batch_hash"] and steps[1]["easy_reward"] == steps[3]["easy_reward"]

@@ -71,14 +71,13 @@ def test_a_blend_with_warm_up_decay_and_dropout_stopped_after_steps_2_and_7(
     assert_same_run("broken", "unbroken")
 
 
-def test_a_resume_in_mid_document(train, job, monkeypatch, assert_same_run):
-    train("unbroken", *STREAMS)
-    interrupt_after(monkeypatch, (6,))  # a stream lasts 4 steps
-    train("broken", *STREAMS, "--callbacks.0.async_save", True, status=143)
-    assert abs(open_checkpoint(job / "broken").read("state.0.rho")).max() > 0
-    train("broken", *STREAMS, "--resume_training")
+def test_a_fresh_process_resumes_in_mid_document_with_muon_and_a_moving_loss_scale(assert_resumes, job):
+    muon = ("--optimizer.type", "Muon", "--runner_wrapper.scale_sense", "{loss_scale_value: 8, scale_window: 4}")
 
-    assert_same_run("broken", "unbroken")
+    assert_resumes((6,), *STREAMS, *muon, "--callbacks.0.async_save", True, fresh=True)  # a stream lasts 4 steps
+
+    assert abs(open_checkpoint(job / "broken/checkpoint/step_00000006").read("state.0.rho")).max() > 0
+    assert [records(job / "broken")[step]["loss_scale"] for step in (4, 8, 9)] == [8, 16, 32]
 
 
 def test_sigkill_during_a_save(train, job, assert_same_run):
@@ -131,6 +130,7 @@ def test_a_truncated_checkpoint_is_named_and_the_one_before_is_used(train, job, 
     outcome = train("broken", "--resume_training")
 
     assert "step_00000010" in outcome.err and "Resuming after step 8" in outcome.out
+    assert (job / "broken/checkpoint/damaged_step_00000010/rank_0" / tensors.name).stat().st_size == 1000
     assert_same_run("broken", "unbroken")
 
 
