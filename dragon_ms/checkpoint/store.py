@@ -326,7 +326,7 @@ def find_checkpoint(path: Path) -> Checkpoint | None:
     """Like `open_checkpoint`, but None where there is none. A file or rank folder stands for its step folder."""
     if not path.exists():
         return None
-    if path.name == META_FILE or (path.suffix == ".safetensors" and path.parent.name.startswith("rank_")):
+    if path.name == META_FILE or (path.suffix.lower() == ".safetensors" and path.parent.name.startswith("rank_")):
         path = path.parent
     if re.fullmatch(r"rank_\d+", path.name):
         path = path.parent

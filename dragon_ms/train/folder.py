@@ -21,10 +21,11 @@ from dragon_ms.checkpoint.run_folder import (
     RunFolder,
     log_file,
 )
+from dragon_ms.checkpoint.step_folder import tokenizer_in
 from dragon_ms.checkpoint.stored_model import SETTINGS_FILE as EXPORT_FILE
 from dragon_ms.config import Config, dump_config
 from dragon_ms.data.tokenizers import Tokenizer
-from dragon_ms.durable import write_whole
+from dragon_ms.durable import copy_folder, staged, write_whole
 from dragon_ms.errors import CheckpointError, ConfigError
 from dragon_ms.parallel import World
 from dragon_ms.train.manifest import Json, write_manifest
@@ -63,6 +64,10 @@ def begin_writing(home: RunFolder, world: World) -> None:
 
 def describe_run(config: Config, tokenizer: Tokenizer, manifest: Json, folder: Path) -> None:
     """Writes the files that say what the run is."""
+    original = folder / f"{TOKENIZER_FOLDER}.original"
+    if tokenizer_in(folder) and not (folder / CONFIG_FILE).exists() and not original.exists():  # no run wrote it
+        with staged(original) as draft:
+            copy_folder(folder / TOKENIZER_FOLDER, draft)
     tokenizer.save(folder / TOKENIZER_FOLDER)
     write_whole(folder / CONFIG_FILE, dump_config(config))
     write_manifest(folder, manifest)

@@ -112,6 +112,13 @@ def test_checkpoints_keep_their_tokenizer_when_the_runs_is_deleted(train, job, m
     assert open_checkpoint(job / "run").tokenizer_dir
 
 
+def test_a_tokenizer_that_the_user_left_in_the_folder_is_kept(train, job):
+    (job / "run/tokenizer").mkdir(parents=True)
+    (job / "run/tokenizer/vocab.json").write_text("mine")
+    train("run", "--max_steps", 1)
+    assert (job / "run/tokenizer.original/vocab.json").read_text() == "mine"
+
+
 def test_a_failed_background_save_stops_the_run_at_once(train, job, monkeypatch):
     def fail(*_):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
