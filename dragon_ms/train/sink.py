@@ -1,5 +1,6 @@
 """Sink mode: a graph takes its batch from the device's queue, which fills while earlier pieces are computed."""
 
+import atexit
 import weakref
 from collections.abc import Sequence
 from queue import SimpleQueue
@@ -49,7 +50,10 @@ class DeviceQueue:
     def connect(self, graph: nn.Cell) -> nn.Cell:
         """`graph` without arguments: each call takes the next piece."""
         helper = ms.DatasetHelper(self.dataset, dataset_sink_mode=True, sink_size=1, epoch_num=-1)
-        return ms.connect_network_with_dataset(graph, helper)
+        connected = ms.connect_network_with_dataset(graph, helper)
+        # MindSpore's own exit handler waits for the reader. Handlers run in reverse order, so ours must be the later.
+        atexit.register(self.close)
+        return connected
 
     def put(self, piece: Sequence[np.ndarray]) -> None:
         self._source.waiting.put(tuple(piece))
