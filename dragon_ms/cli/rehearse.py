@@ -1,7 +1,8 @@
-"""`dragon rehearse`: run a job's layout on CPU ranks with a shrunken model, and compare it with one process."""
+"""`dragon rehearse`: run a job's layout with a shrunken model and no device, and compare it with one process."""
 
 import argparse
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
@@ -16,7 +17,9 @@ if TYPE_CHECKING:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_job_arguments(parser)
     parser.add_argument("--steps", type=int, default=10, metavar="N", help="steps to compare (default: 10)")
-    parser.add_argument("--strict", action="store_true", help="make each send wait for its receive")
+    parser.add_argument(
+        "--strict", action="store_true", help="make CPU ranks' sends wait for their receives, as on NPUs"
+    )
     parser.add_argument("--keep", type=Path, metavar="FOLDER", help="keep both runs and the workers' logs there")
 
 
@@ -28,12 +31,14 @@ def run(args: argparse.Namespace) -> int:
         raise ConfigError(f"{args.keep} is not an empty folder. Give --keep a new one.")
 
     from dragon_ms.parallel.layout import Layout
+    from dragon_ms.train.planning.logs import kept_on_failure
     from dragon_ms.train.planning.rehearsal import check_memory, rehearse, shrink
 
     small = shrink(config, args.steps)
     layout, model = Layout.from_config(small), small.model_settings
-    check_memory(layout)
-    print(f"Layout: {layout.describe()}")
+    check_memory(small)
+    where = "virtual NPUs" if small.context.device_target == "Ascend" else "the CPU"
+    print(f"Layout: {layout.describe()}, on {where}")
     print(
         f"Model:  {model.n_layer} layers of width {model.n_embd} in float32, on "
         f"{small.global_batch_size} x {model.seq_length} mock tokens a step",
@@ -41,7 +46,9 @@ def run(args: argparse.Namespace) -> int:
     )
     with ExitStack() as cleanup:
         folder = args.keep or Path(cleanup.enter_context(TemporaryDirectory(prefix="dragon_rehearsal_")))
-        comparison = rehearse(small, folder, args.strict)
+        if not args.keep:
+            cleanup.enter_context(kept_on_failure(folder, config.output_dir / "log" / "rehearsal"))
+        comparison = rehearse(small, folder, args.strict, partial(print, flush=True))
     _show(comparison, layout.size)
     return 0 if comparison.agrees else 1
 

@@ -127,3 +127,18 @@ def test_a_killed_worker_ends_the_job_and_the_relaunch_goes_on_from_the_last_che
     assert [step["step"] for step in steps()] == list(range(1, saved + 4))
     assert steps()[:saved] == before[:saved]
     assert [step["loss"] for step in steps()[: len(before)]] == [step["loss"] for step in before]
+
+
+def test_msrun_ends_when_its_workers_fail_before_they_join(tmp_path):
+    """Its scheduler would wait for them for as long as --cluster_time_out."""
+    (tmp_path / "job.py").write_text(
+        "import os, time\n"
+        "from dragon_ms.parallel.scheduler import end_with_workers\n"
+        "assert os.environ['MS_ROLE'] == 'MS_SCHED'\n"
+        "end_with_workers()\n"
+        "time.sleep(600)\n"
+    )
+    command = ["msrun", "--worker_num", "2", "--local_worker_num", "2", "--master_port", str(free_port())]
+    variables = with_our_python() | {"PYTHONPATH": str(ROOT)}
+    assert subprocess.run([*command, "--join", "True", "job.py"], cwd=tmp_path, env=variables, timeout=200).returncode
+    assert (tmp_path / "scheduler.log").read_text() == ""

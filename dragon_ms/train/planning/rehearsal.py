@@ -1,8 +1,13 @@
-"""Runs a job's layout on CPU ranks, with a shrunken model and mock data, and compares it with one process."""
+"""Runs a job's layout with a shrunken model and mock data, and compares it with one CPU process.
+
+An Ascend job runs on virtual NPUs, and any other on CPU ranks.
+"""
 
 from __future__ import annotations
 
 import math
+import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -12,16 +17,17 @@ import numpy as np
 
 from dragon_ms.checkpoint import open_checkpoint
 from dragon_ms.config import Config, parse_config
+from dragon_ms.config.run import ContextSettings
 from dragon_ms.errors import ConfigError
 from dragon_ms.model.capacity import machine_bytes
 from dragon_ms.model.miniature import miniature
 from dragon_ms.parallel.cpu_cluster.processes import rank_tasks, run_together
 from dragon_ms.parallel.job import is_partitioned
 from dragon_ms.parallel.layout import Layout
-from dragon_ms.runtime.child import Task
+from dragon_ms.runtime.child import Task, run_children
 from dragon_ms.train.metrics import read_metrics
 from dragon_ms.train.new_run import check_new_run
-from dragon_ms.train.planning.settings import fused_kernels, without_data
+from dragon_ms.train.planning.settings import without_data
 from dragon_ms.train.run import run
 
 TOLERANCE = 1e-4
@@ -31,7 +37,9 @@ TENSOR_TOLERANCE = 1e-3
 
 _KEPT = ("seed", "optimizer", "use_parallel", "parallel_config", "parallel", "recompute_config", "runner_wrapper")
 _TRAINING_KEYS = ("sequence_kernel_override", "tbptt_persist_across_steps", "module_lr_scales")
-_RANK_BYTES = 400 << 20
+_CONTEXT_KEYS = ("device_target", "mode", "jit_config", "memory_optimize_level")
+_RANK_BYTES = {"CPU": 400 << 20, "Ascend": 1200 << 20}
+_NEWS = ("Chip:", "Trying ", "The Triton ", "warning: The Triton ", "sink_mode ", "Operators:")
 _ROWS, _TOKENS = 2, 16
 
 
@@ -75,12 +83,16 @@ def shrink(config: Config, steps: int) -> Config:
     }
     overrides: dict[str, Any] = {
         "model.model_config.compute_dtype": "float32",
-        "model.model_config.fused_kernels": fused_kernels(config),
         "runner_config": {"batch_size": min(config.runner_config.batch_size, _ROWS), "max_steps": steps},
         # With the usual eps, Adam would turn rounding errors in tiny gradients into whole steps.
         "optimizer.eps": 1e-3,
         "callbacks.CheckpointMonitor.remove_redundancy": config.checkpoint_monitor.remove_redundancy,
     }
+    if config.context.device_target == "Ascend":
+        small["context"] = {key: value for key, value in job["context"].items() if key in _CONTEXT_KEYS}
+        overrides["runner_config.sink_mode"] = config.runner_config.sink_mode
+    elif config.context.device_target == "GPU":
+        overrides["model.model_config.fused_kernels"] = False  # as it would run
     if layout.optimizer:
         overrides["parallel.parallel_optimizer_config.parallel_optimizer_threshold"] = 0
     if layout.stages > 1:
@@ -97,23 +109,51 @@ def shrink(config: Config, steps: int) -> Config:
     return parse_config(small, overrides)
 
 
-def check_memory(layout: Layout) -> None:
-    needed, installed = (layout.size + 1) * _RANK_BYTES, machine_bytes()
-    if needed > installed:
+def check_memory(small: Config) -> None:
+    ranks, installed = Layout.from_config(small).size, machine_bytes()
+    if (needed := (ranks + 1) * _RANK_BYTES[small.context.device_target]) > installed:
         raise ConfigError(
-            f"{layout.size} CPU ranks need about {needed / 2**30:.0f} GiB, and this machine has "
+            f"{ranks} ranks need about {needed / 2**30:.0f} GiB, and this machine has "
             f"{installed / 2**30:.0f}. Rehearse with fewer replicas: --parallel_config.data_parallel 2."
         )
 
 
-def rehearse(small: Config, folder: Path, strict: bool = False) -> Comparison:
-    """Trains `small` under its layout and alone, in two folders under `folder`."""
+def rehearse(
+    small: Config, folder: Path, strict: bool = False, report: Callable[[str], object] = lambda line: None
+) -> Comparison:
+    """Trains `small` under its layout and alone, in two folders under `folder`. `report` hears how far it is."""
+    size, logs = Layout.from_config(small).size, folder / "logs"
     on_ranks = small.replace(output_dir=folder / "ranks")
     alone = small.replace(output_dir=folder / "alone", use_parallel=False)
-    environment = {"DRAGON_CLUSTER_STRICT": "1"} if strict else {}
-    tasks = rank_tasks(partial(run, on_ranks), Layout.from_config(small).size, folder / "logs", **environment)
-    run_together([*tasks, Task("the single process", partial(run, alone), folder / "logs" / "alone.log")])
+    if small.context.device_target == "Ascend":
+        from dragon_ms.train.planning.virtual_ranks import virtual_tasks
+
+        alone = alone.replace(context=ContextSettings()).with_model(small.model_settings.replace(fused_kernels=False))
+        tasks, run_all = virtual_tasks(on_ranks, size, logs), run_children
+    else:
+        environment = {"DRAGON_CLUSTER_STRICT": "1"} if strict else {}
+        tasks, run_all = rank_tasks(partial(run, on_ranks), size, logs, **environment), run_together
+    tasks.append(Task("the single process", partial(run, alone), logs / "alone.log"))
+    run_all(tasks, watch=_Progress(tasks[0].log, report))
     return compare(on_ranks.output_dir, alone.output_dir)
+
+
+class _Progress:
+    """Passes on the lines of the first rank's log that tell how far it is."""
+
+    def __init__(self, log: Path, report: Callable[[str], object]) -> None:
+        self._log, self._report, self._read = log, report, 0
+
+    def __call__(self) -> None:
+        with self._log.open("rb") as file:
+            file.seek(self._read)
+            lines, end, _ = file.read().rpartition(b"\n")
+        self._read += len(lines + end)
+        for line in lines.decode(errors="replace").splitlines():
+            if line.startswith(_NEWS):
+                self._report(line)
+            elif step := re.search(r"step:\[ *(\d+)/ *(\d+)\]", line):
+                self._report(f"Step {step[1]} of {step[2]}")
 
 
 def compare(folder: Path, reference: Path) -> Comparison:
