@@ -75,7 +75,7 @@ def join(config: Config) -> Iterator[World]:
         with membership.join(job, launch.rank, launch.size, layout.semi_auto, _timeout(config)) as world:
             yield world
     else:
-        yield _join_stock(launch, is_partitioned(config, layout))
+        yield join_stock(is_partitioned(config, layout))
 
 
 def is_partitioned(config: Config, layout: Layout) -> bool:
@@ -93,11 +93,12 @@ def _uses_cpu_cluster(config: Config, layout: Layout, launch: Launch) -> bool:
     return config.context.device_target == "CPU" and layout.size > 1 and not stock_suffices
 
 
-def _join_stock(launch: Launch, partitioned: bool) -> World:
+def join_stock(partitioned: bool) -> World:
+    """Through MindSpore's own collectives."""
     from mindspore import Tensor, communication, ops
 
     communication.init()
-    if launch.is_scheduler:
+    if Launch.from_environment().is_scheduler:
         raise SystemExit(0)
     everyone, size = communication.GlobalComm.WORLD_COMM_GROUP, communication.get_group_size()
     gather = ops.AllGather(everyone)

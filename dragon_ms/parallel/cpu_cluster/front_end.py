@@ -62,7 +62,7 @@ def run_on_cpu_ranks(find_group: Callable[[str], tuple[int, int]]) -> None:
 
 
 def compile_only(rank: int, size: int, own_groups: Mapping[str, Sequence[int]]) -> None:
-    """Lets this process compile one rank's graph without its weights. It must have MS_SIMULATION_LEVEL=0."""
+    """Lets this process compile one rank's graph. It must have MS_SIMULATION_LEVEL=0."""
 
     def find_group(name: str) -> tuple[int, int]:
         if name in own_groups:
@@ -74,5 +74,4 @@ def compile_only(rank: int, size: int, own_groups: Mapping[str, Sequence[int]]) 
     if MSContext.get_instance().is_ascend_plugin_loaded():  # the hooks keep it out, so they could not be built
         build.hooks_library()
     _comm_helper._HCCL_TEST_AVAILABLE = True  # the parallel context then takes the number of devices on trust
-    ms.nn.Cell.init_parameters_data = lambda *_, **__: {}
     _patch_front_end(find_group)

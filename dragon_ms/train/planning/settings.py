@@ -36,12 +36,6 @@ def without_data(config: Config) -> Config:
     return config.with_model(settings.with_trigger(lambda text: [0]))  # which ids trigger changes no shape
 
 
-def fused_kernels(config: Config) -> bool | str:
-    """A device's job is checked on the plain operators, which it falls back on, unless its kernels are asked for."""
-    keeps = config.context.device_target == "CPU"
-    return config.model_settings.fused_kernels if keeps else False
-
-
 def _is_present(loader: LoaderSettings) -> bool:
     """A blend that is here in part counts, so that its missing corpus is named."""
     if isinstance(loader, MegatronDataLoader):

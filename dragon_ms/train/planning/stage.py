@@ -1,4 +1,4 @@
-"""One rank's step, compiled by MindSpore's real front end in a process that has no device."""
+"""One rank's step, compiled by MindSpore's real compiler in a dry run: for a device, on a virtual NPU."""
 
 from __future__ import annotations
 
@@ -11,10 +11,11 @@ from pathlib import Path
 from dragon_ms import runtime
 from dragon_ms.config import Config
 from dragon_ms.config.run import ContextSettings
+from dragon_ms.ops.backends import Backends
 from dragon_ms.parallel import World
 from dragon_ms.parallel.compiled_graph import CompiledGraph, Operation, read_graph
+from dragon_ms.parallel.job import join_stock
 from dragon_ms.parallel.layout import Layout
-from dragon_ms.train.planning.settings import fused_kernels
 
 # The share of its tensor that each of n ranks sends in a ring.
 _SENT = {
@@ -55,10 +56,10 @@ class StagePlan:
         return self.resident_bytes + self.activation_bytes
 
 
-def dry_environment(rank: int, size: int, dumps: Path) -> dict[str, str]:
-    """Stops each compile before the backend, and keeps the last form of its graph."""
+def dry_environment(rank: int, size: int, dumps: Path, backend: bool) -> dict[str, str]:
+    """Stops each compile before the backend or after it, and keeps the front end's last form of its graph."""
     return {
-        "MS_SIMULATION_LEVEL": "0",
+        "MS_SIMULATION_LEVEL": "1" if backend else "0",
         "RANK_ID": str(rank),
         "RANK_SIZE": str(size),
         "MS_DEV_SAVE_GRAPHS": "1",
@@ -67,21 +68,32 @@ def dry_environment(rank: int, size: int, dumps: Path) -> dict[str, str]:
     }
 
 
-def compile_stage(config: Config, rank: int, partitioned: bool, dumps: Path) -> StagePlan:
-    """Runs in a process of its own, under `dry_environment`."""
-    runtime.configure(ContextSettings())
-    from dragon_ms.parallel.cpu_cluster.front_end import compile_only
+def compile_stage(config: Config, rank: int, partitioned: bool, kernels: bool, dumps: Path) -> StagePlan:
+    """Runs in a process of its own, under `dry_environment`. A GPU job is built as for an NPU, which is like enough."""
+    on_cpu, layout = config.context.device_target == "CPU", Layout.from_config(config)
+    runtime.configure(ContextSettings(device_target="CPU" if on_cpu else "Ascend"))
+    from mindspore import nn
+
+    from dragon_ms.ops.ascend.autotune import Untried
     from dragon_ms.train.step import step_class
 
-    layout, settings, groups = Layout.from_config(config), config.training_model_settings, {}
+    nn.Cell.init_parameters_data = lambda *_, **__: {}  # the weights get no memory
+    groups: dict[str, list[int]] = {}
+    if on_cpu:
+        from dragon_ms.parallel.cpu_cluster.front_end import compile_only
+
+        compile_only(rank, layout.size, groups)
+        dry, backends = World(), Backends(config.model_settings.fused_kernels)
+    else:
+        dry, backends = join_stock(partitioned) if layout.size > 1 else World(), Backends(kernels and "auto", Untried())
 
     def create_group(name: str, ranks: Sequence[int]) -> str:
+        name = dry.create_group(name, ranks)
         groups[name] = list(ranks)
         return name
 
-    compile_only(rank, layout.size, groups)
     world = World(rank, layout.size, create_group=create_group, partitioned=partitioned)
-    step = step_class(world)(config, settings.replace(fused_kernels=fused_kernels(config)), world)
+    step = step_class(world)(config, config.training_model_settings, world, backends)
     runs = step.compile()
     files = sorted(dumps.rglob("*_validate_*.ir"), key=lambda file: file.stem.rpartition("_")[2])[-len(runs) :]
     graphs = [read_graph(file.read_text(errors="replace")) for file in files]
