@@ -195,3 +195,17 @@ def test_files_of_two_jobs_in_one_folder_are_refused(dragon, tmp_path):
     write_strategy(tmp_path / "0.ckpt", [2, 2], LAYERS)
     write_strategy(tmp_path / "1.ckpt", [4, 2], LAYERS)
     assert "different jobs" in dragon("inspect", tmp_path).err
+
+
+@pytest.mark.slow
+def test_mindspore_reads_a_strategy_in_a_process_where_we_have_read_it_first():
+    script = f"""
+import sys, pathlib
+from dragon_ms.parallel.strategy_files import read_strategy
+first = read_strategy(pathlib.Path({str(LLAMA)!r}))
+assert "mindspore" not in sys.modules
+import mindspore
+assert mindspore.parallel.build_searched_strategy({str(LLAMA)!r}).keys() == first.stages[0].keys()
+assert mindspore.train.node_strategy_pb2 and read_strategy(first.path) == first
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
