@@ -45,7 +45,15 @@ def _describe(path: Path) -> Description:
     from dragon_ms.checkpoint.stored_model import SETTINGS_FILE
     from dragon_ms.data import load_tokenizer
     from dragon_ms.data.describe import describe_dataset, is_indexed_dataset
-    from dragon_ms.data.file_kinds import JSON, LFS_POINTER, PYTORCH, SAFETENSORS, kind_of, not_a_model
+    from dragon_ms.data.file_kinds import (
+        JSON,
+        LFS_POINTER,
+        MINDSPORE_WEIGHTS,
+        PYTORCH,
+        SAFETENSORS,
+        kind_of,
+        not_a_model,
+    )
     from dragon_ms.data.indexed import tokenizer_folder
     from dragon_ms.data.tokenizers import TextLoss
     from dragon_ms.parallel.strategy_files import read_strategy, strategy_files
@@ -68,7 +76,10 @@ def _describe(path: Path) -> Description:
         if kind == SAFETENSORS or suffix == ".safetensors":
             return describe_tensor_file(path)
         if kind not in (None, JSON) or suffix not in (".ckpt", ".json"):
-            raise DragonError(not_a_model(path))
+            if kind in (PYTORCH, MINDSPORE_WEIGHTS):
+                raise DragonError(not_a_model(path))
+            what = f"{kind}, and " if kind else ""
+            raise DragonError(f"{path} is {what}not a checkpoint, an export, a strategy file or an indexed dataset.")
         return describe_strategy(read_strategy(path))
     model = open_model(path)
     return describe_model(model) | {"tokenizer": model.tokenizer_dir and str(load_tokenizer(model.tokenizer_dir))}

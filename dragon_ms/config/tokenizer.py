@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import model_validator
 
 from dragon_ms.config.section import BadKey, Count, Natural, OptionalPath, Section, spelled
+from dragon_ms.errors import ConfigError
 
 _SPECIAL_ID_KEYS = ("bos_id", "eos_id", "pad_id", "unk_id")
 _KEYS_OF_TOKENIZER = {
@@ -63,6 +64,19 @@ class TokenizerSettings(Section):
 
     def unused(self) -> Iterable[str]:
         return [key for key in type(self).model_fields if key not in ("type", *_KEYS_OF_TOKENIZER[self.type])]
+
+    def check_followed(self) -> None:
+        """Refuses a key that asks for other ids than `type` gives. A run that has begun is not held to this."""
+        idle = set(self.unused())
+        if self.type == "byte" and self.vocab_size == 256 + 3 * self.add_special_tokens:
+            idle.remove("vocab_size")
+        for key in ("vocab_path", *_SPECIAL_ID_KEYS, *(["vocab_size"] if self.type in ("byte", "char") else [])):
+            if key in idle and getattr(self, key) is not None:
+                wanted = "auto, to load it" if key == "vocab_path" else "one that takes it, such as bpe"
+                raise ConfigError(
+                    f"tokenizer.{key} is set, but type {self.type} would ignore it. "
+                    f"Remove the key, or set tokenizer.type to {wanted}."
+                )
 
     @model_validator(mode="after")
     def _check_vocabulary(self) -> "TokenizerSettings":

@@ -27,9 +27,8 @@ class _NotUnicode(DataError):
     def __init__(self, text: str, place: int, encoding: str | None) -> None:
         code, before = ord(text[place]), text[max(place - 20, 0) : place]
         if encoding is None:
-            problem = (
-                f"\\u{code:04x} after {before!r} is half of a character. Remove it, or preprocess with --skip-bad."
-            )
+            problem = f"\\u{code:04x} after {before!r} is half of a character. "
+            problem += "Remove it, or preprocess with --skip-bad."
         elif encoding == "utf-8":  # by default, and so open to another choice
             problem = f"the byte 0x{code & 0xFF:02X} after {before!r} is not UTF-8. "
             problem += "Save the file as UTF-8, or name its encoding (--encoding cp1252, or the key encoding)."
@@ -200,7 +199,7 @@ def _content(record: Record, chunk: Chunk, rules: DocumentRules, accepts_raw_byt
             return content
     if chunk.normalize_newlines:
         content = content.replace("\r\n", "\n").replace("\r", "\n")
-    if not (chunk.format == "text" and accepts_raw_bytes):
+    if not (content.isascii() or (chunk.format == "text" and accepts_raw_bytes)):
         _check_unicode(content, record, chunk)
     needs_newline = rules.end_with_newline and record.ends and not content.endswith("\n")
     return content + "\n" if needs_newline else content

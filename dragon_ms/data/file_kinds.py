@@ -11,7 +11,7 @@ PARQUET = "a Parquet table"
 COMPRESSED = "a compressed file"
 JSON = "a JSON file"
 HTML = "a web page"
-LFS_POINTER = "a Git LFS pointer, which `git lfs pull` replaces with the file itself"
+LFS_POINTER = "a Git LFS pointer (`git lfs pull` fetches the file itself)"
 
 _HEAD_BYTES = 1024
 _VARINT = rb"[\x80-\xff]{0,9}[\x00-\x7f]"
@@ -61,4 +61,4 @@ def not_a_model(path: Path) -> str:
         return f"{path} is {kind} without a model's settings. {advice}"
     if kind == MINDSPORE_WEIGHTS:
         return f"{path} is {kind}, for `mindspore.load_checkpoint`. Name the run or export that it was converted from."
-    return f"{path} is {kind or 'a single file'}, and not a model. Name a run's folder, a checkpoint or an export."
+    return f"{path} is {kind or 'a single file'}. To name a model, give a run's folder, a checkpoint or an export."

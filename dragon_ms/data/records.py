@@ -55,8 +55,11 @@ def format_of(file: InputFile, options: ReadOptions) -> Format:
         return "parquet"
     if kind == HTML and named not in (None, "text"):
         raise DataError(f"{file.path} is {kind}, and not {named}. A download may have failed: fetch the raw file.")
-    if named != "parquet" or kind:
-        check_is_text(file)
+    check_is_text(file)
+    if named == "parquet":
+        raise DataError(
+            f"{file.path} is {kind or 'text'}, and not {PARQUET}. Name its format: --format, or the key format."
+        )
     return named or ("jsonl" if re.match(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:', file.text_head()) else "text")
 
 
@@ -87,8 +90,11 @@ def pieces(blocks: Iterator[str], line: int = 1) -> Iterator[Record]:
 
 
 def _lines(text: IO[str]) -> Iterator[Record]:
-    trimmed = map(lambda line: line.lstrip("\ufeff").strip(), text)  # joined files keep their marks # noqa: C417
-    return (Record(number, content) for number, content in enumerate(trimmed, 1) if content)
+    return (Record(number, line) for number, line in enumerate(map(_trimmed, text), 1) if line)
+
+
+def _trimmed(line: str) -> str:
+    return line.lstrip("\ufeff").strip()  # joined files keep their marks
 
 
 def _paragraphs(text: IO[str]) -> Iterator[Record]:
@@ -157,4 +163,4 @@ def _parquet_rows(file: InputFile, fields: Sequence[str]) -> Iterator[Record]:
         except (pyarrow.ArrowException, OSError) as error:
             if getattr(error, "strerror", None):
                 raise
-            raise DataError(f"{file.path} is damaged or is not Parquet ({error}). Fetch it again.") from error
+            raise DataError(f"{file.path} is cut short or damaged ({error}). Fetch it again.") from error

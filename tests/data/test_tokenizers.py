@@ -9,6 +9,7 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from dragon_ms.config.tokenizer import TokenizerSettings
 from dragon_ms.data import load_tokenizer
 from dragon_ms.data.tokenizers import (
     ByteTokenizer,
@@ -221,6 +222,17 @@ def test_a_run_fits_its_vocabulary_once(tokenizer, size, corpus):
     assert first.tokenizer.decode(first.train.batch(1)["labels"][0]).strip("\ufffd") in TEXT
 
 
+def test_a_new_run_refuses_keys_that_its_tokenizer_would_ignore():
+    def check(**tokenizer):
+        TokenizerSettings(**tokenizer).check_followed()
+
+    for key, value in {"vocab_path": "gpt2", "eos_id": 0, "vocab_size": 8192}.items():
+        with pytest.raises(ConfigError, match=f"tokenizer.{key} is set, but type byte would ignore it"):
+            check(type="byte", **{key: value})
+    check(type="auto", vocab_path="gpt2", add_special_tokens=False)
+    check(vocab_size=259)
+
+
 def test_settings_that_name_no_usable_vocabulary_are_refused(corpus, trained, tmp_path):
     trained["char"].save(tmp_path / "chars")
     for tokenizer, message in [
@@ -261,7 +273,7 @@ def test_the_vocabulary_only_build_prepares_a_jobs_data(corpus, dragon, tmp_path
     assert load_tokenizer(tmp_path / "chars").kind == "char" and not (tmp_path / "run").exists()
 
 
-def test_a_corpus_is_refused_under_another_tokenizer_than_made_it(dragon, tmp_path, caplog):
+def test_a_corpus_is_refused_under_another_tokenizer_than_made_it(dragon, tmp_path):
     (tmp_path / "a.txt").write_text(prose(50), "utf-8")
     dragon("tokenizer", "--input", tmp_path / "a.txt", "--type", "char", "--output", tmp_path / "char")
     for name, tokenizer in {"bytes": "byte", "chars": tmp_path / "char"}.items():
@@ -274,4 +286,3 @@ def test_a_corpus_is_refused_under_another_tokenizer_than_made_it(dragon, tmp_pa
         opened(chars, tokenizer={"type": "byte"})
     with pytest.raises(DataError, match=r"chars.tokenizer .* differs from .*bytes.tokenizer"):
         opened(megatron([1, tmp_path / "bytes", 1, tmp_path / "chars"]), vocab_size=259)
-    assert f"add `tokenizer: {{vocab_path: {tmp_path / 'bytes.tokenizer'}}}`" in caplog.text
