@@ -35,7 +35,7 @@ class Architecture(Section, dialect=dialects.ANY_ARCHITECTURE):
     vocab_size: Count | None = None
     """Rows of the embedding. Unset: the tokenizer's size."""
     seq_length: Count = 256
-    """Tokens in a training sample. Generation is not limited by it."""
+    """Tokens in a training sample. By default it also bounds the context in generation, unless the memory decays."""
     fused_kernels: Literal["auto"] | bool = "auto"
     """`auto` uses the fast operators where they exist, `true` fails without them, `false` never uses them."""
     compute_dtype: Annotated[ComputeDtype, spelled(fp32="float32", bf16="bfloat16", fp16="float16")] = "float32"

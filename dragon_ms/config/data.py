@@ -7,7 +7,7 @@ import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import (
     AfterValidator,
@@ -19,6 +19,7 @@ from pydantic import (
     model_validator,
 )
 
+from dragon_ms.config import dialects
 from dragon_ms.config.credentials import redacted
 from dragon_ms.config.paths import expand_home
 from dragon_ms.config.section import (
@@ -28,7 +29,6 @@ from dragon_ms.config.section import (
     Natural,
     NonNegative,
     OptionalPath,
-    Refused,
     Section,
     Seed,
     Text,
@@ -219,13 +219,8 @@ def _join_numbers(value: Any) -> Any:
     return ", ".join(map(str, value)) if isinstance(value, list | tuple) else value
 
 
-class MegatronSettings(Section):
+class MegatronSettings(Section, dialect=dialects.MEGATRON_CONFIG):
     """Megatron's `GPTDataset` settings."""
-
-    inert = (
-        *("create_attention_mask", "eod_pad_length", "compressed_eod_mask_length"),
-        *("mmap_bin_files", "num_dataset_builder_threads", "s3_cache_path"),
-    )
 
     data_path: BlendEntries | None = None
     """Prefixes of `.bin`/`.idx` pairs, or weights and prefixes in turn."""
@@ -307,11 +302,8 @@ class MegatronSettings(Section):
         return self
 
 
-class MegatronDataLoader(Section):
+class MegatronDataLoader(Section, dialect=dialects.MEGATRON_LOADER):
     """A blend of corpora in Megatron's indexed format."""
-
-    inert = ("column_names", "num_shards", "shard_id")
-    refused: ClassVar = {"shuffle": Refused("a second shuffle (the sample index is shuffled already)")}
 
     type: Literal["BlendedMegatronDatasetDataLoader"] = "BlendedMegatronDatasetDataLoader"
     """The loader."""
@@ -343,10 +335,8 @@ class MegatronDataLoader(Section):
         return self.replace(config=config.replace(**changes, path_to_cache=cache))
 
 
-class MockDataLoader(Section):
+class MockDataLoader(Section, dialect=dialects.MOCK_LOADER):
     """Seeded random tokens."""
-
-    aliases: ClassVar = {"mock_size": "size", "num_samples": "size"}
 
     type: Literal["MockDataLoader"] = "MockDataLoader"
     """The loader."""
@@ -366,17 +356,8 @@ LoaderSettings = TextDataLoader | MegatronDataLoader | MockDataLoader
 DataLoader = Annotated[LoaderSettings, Field(discriminator="type")]
 
 
-class DatasetSettings(Section):
+class DatasetSettings(Section, dialect=dialects.DATASET):
     """A dataset for training or validation."""
-
-    inert = (
-        *("input_columns", "output_columns", "construct_args_key", "num_parallel_workers", "python_multiprocessing"),
-        *("numa_enable", "batch_size", "seed", "auto_tune", "profile", "filepath_prefix", "autotune_per_step"),
-        "drop_remainder",  # batches have one shape, and a validation masks the rows that fill its last
-    )
-    refused: ClassVar = {
-        "repeat": Refused("repeats within an epoch (raise runner_config.epochs)", (1,)),
-    }
 
     data_loader: DataLoader
     """The source and how it is read."""

@@ -67,8 +67,11 @@ RUNNER_CONFIG = Dialect(
 )
 TRAINING = Dialect(
     moved={"resume_run_dir": "output_dir", "init_checkpoint_path": "load_checkpoint"},
-    inert=("context_strategy",),
-    refused={"resume_checkpoint_epoch": _BY_EPOCH, "init_checkpoint_epoch": _BY_EPOCH},
+    refused={
+        "resume_checkpoint_epoch": _BY_EPOCH,
+        "init_checkpoint_epoch": _BY_EPOCH,
+        "context_strategy": Refused("a sliding context in training (see generation's)", ("infinite",), "type"),
+    },
 )
 INIT_TRANSFER = Dialect(
     aliases={"fresh_top_layers": "fresh_top_heads"}, refused={"interface_checkpoint_epoch": _BY_EPOCH}
@@ -135,6 +138,26 @@ MAMBA = Dialect(
 BLOCK_ATTENTION_RESIDUAL = Dialect(inert=("cache_block_summaries", "two_phase_compute"))
 QUANT = Dialect(aliases={"activation_format": "act_format", "activation_grouping": "act_grouping"})
 RHO = Dialect(inert=("stats_monitoring",))
+
+DATASET = Dialect(
+    inert=(
+        *("input_columns", "output_columns", "construct_args_key", "num_parallel_workers", "python_multiprocessing"),
+        *("numa_enable", "batch_size", "seed", "auto_tune", "profile", "filepath_prefix", "autotune_per_step"),
+        "drop_remainder",  # batches have one shape, and a validation masks the rows that fill its last
+    ),
+    refused={"repeat": Refused("repeats within an epoch (raise runner_config.epochs)", (1,))},
+)
+MEGATRON_LOADER = Dialect(
+    inert=("column_names", "num_shards", "shard_id"),
+    refused={"shuffle": Refused("a second shuffle (the sample index is shuffled already)")},
+)
+MEGATRON_CONFIG = Dialect(
+    inert=(
+        *("create_attention_mask", "eod_pad_length", "compressed_eod_mask_length"),
+        *("mmap_bin_files", "num_dataset_builder_threads", "s3_cache_path"),
+    )
+)
+MOCK_LOADER = Dialect(aliases={"mock_size": "size", "num_samples": "size"})
 
 OPTIMIZER = Dialect(
     aliases={"name": "type", "adamw_betas": "betas", "adamw_eps": "eps"},

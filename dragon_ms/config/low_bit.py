@@ -59,7 +59,7 @@ class Quant(Section, dialect=dialects.QUANT):
     enable: bool = False
     """Turns quantisation on."""
     protocol: Literal["none", "bitnet_b1", "bitnet_b158", "bitnet_a48_exp", "bitnet_v2_exp"] = "none"
-    """Chooses the formats that are left unset."""
+    """Chooses the formats that are left unset. The two `_exp` are alike, with only their papers' 4-bit inputs."""
     training_mode: Literal["qat_ste", "train_kernel_exp"] = "qat_ste"
     """`qat_ste` multiplies in floating point; `train_kernel_exp` runs the forward pass on integer kernels (CPU)."""
     inference_mode: Literal["offline_pack", "runtime_fake_quant"] = "offline_pack"

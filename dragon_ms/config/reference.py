@@ -49,8 +49,9 @@ def _title(section: type[Section], path: str) -> str:
 
 
 def _table(section: type[Section], titles: dict[type[Section], str]) -> str:
-    lines = [f"## {titles[section]}", "", _one_line(section.__doc__ or ""), "", "| Key | Default | Meaning |"]
-    lines.append("|---|---|---|")
+    lines = [f"## {titles[section]}", "", _one_line(section.__doc__ or "")]
+    if section.model_fields:
+        lines += ["", "| Key | Default | Meaning |", "|---|---|---|"]
     for name, field in section.model_fields.items():
         if name == "type" and len(_choices(field.annotation)) == 1:
             continue  # the title gives it

@@ -124,6 +124,7 @@ def test_float16_scales_its_loss_unless_told_otherwise():
         ({f"{MODEL}.checkpoint_name_or_path": "run"}, r"checkpoint_name_or_path .*\(set load_checkpoint\)"),
         ({"context.ascend_config.precision_mode": "force_fp16"}, "precision_mode .*not supported"),
         ({"context.ascend_config.matmul_allow_hf32": True}, "matmul_allow_hf32 .*not supported"),
+        ({"training.context_strategy": {"type": "sliding"}}, "context_strategy .*not supported"),
         ({"eval_epoch_interval": 5}, "set eval_step_interval"),
         ({"no_load_optim": True, "resume_training": True}, "no_load_optim .*not supported"),
         ({MODEL: {"block_size": 16, "seq_length": 64}}, "keep one of them"),
@@ -364,7 +365,6 @@ def test_an_access_token_is_never_written_or_shown():
         (f"{MODEL}.initialization.topology_prior", {"community_count": 8}, {"kind": "modular_bridges"}),
         (f"{MODEL}.initialization.firing_targets", {"x_target": 0.3}, {"kind": "gaussian_estimate"}),
         (f"{MODEL}.initialization.firing_targets", {"y_threshold": 0.3}, {"kind": "explicit_thresholds"}),
-        ("generation.context_strategy", {"window": 64}, {"type": "sliding"}),
         ("train_dataset.data_loader", {"text_fields": ["a", "b"], "field_separator": " "}, {"template": None}),
     ],
 )
