@@ -43,7 +43,7 @@ def prepare(config: Config) -> None:
     if uses_cpu_cluster:
         from dragon_ms.parallel.cpu_cluster import membership
 
-        membership.preload()
+        membership.preload(launch.own_job or f"{launch.rendezvous} {config.output_dir.absolute()}", launch)
     elif layout.size > 1:
         for name, seconds in stock_timeouts(config).items():
             os.environ.setdefault(name, str(seconds))
@@ -71,8 +71,8 @@ def join(config: Config) -> Iterator[World]:
     elif _uses_cpu_cluster(config, layout, launch):
         from dragon_ms.parallel.cpu_cluster import membership
 
-        job = launch.own_job or f"{launch.rendezvous} {config.output_dir.absolute()}"
-        with membership.join(job, launch.rank, launch.size, layout.semi_auto, _timeout(config)) as world:
+        assert launch.own_job
+        with membership.join(launch.own_job, launch.rank, launch.size, layout.semi_auto, _timeout(config)) as world:
             yield world
     else:
         yield join_stock(is_partitioned(config, layout))

@@ -21,6 +21,7 @@ __all__ = [
     "import_mindspore",
 ]
 
+_QUIET_COMPILER = "{PARALLEL:3,ANALYZER:3,OPTIMIZER:3,PROFILER:3}"
 _CALL_DEPTH = 10_000  # a loop over the weights nests a few calls for each, and a deep Transformer has hundreds
 ALL_FREE_MEMORY = "1024GB"  # MindSpore's default. It refuses any other size that is more than the device has free
 _chosen = ContextSettings()
@@ -30,8 +31,10 @@ _configured: ContextSettings | None = None
 def import_mindspore() -> Any:
     """MindSpore imports Triton wherever that is installed, at a cost of 48 MB, so it is hidden for the moment."""
     forget_other_jobs()
-    if _chosen.device_target == "CPU":  # a device's warnings stay: they tell of a CANN or a CUDA that does not match
-        os.environ.setdefault("GLOG_v", "3")
+    if _chosen.device_target == "CPU":
+        os.environ.setdefault("GLOG_v", "3")  # errors only
+    elif "GLOG_v" not in os.environ:  # a device's warnings stay: they tell of a CANN or a CUDA that does not match
+        os.environ.setdefault("MS_SUBMODULE_LOG_v", _QUIET_COMPILER)
     hides_triton = "triton" not in sys.modules
     if hides_triton:
         sys.modules["triton"] = None  # type: ignore[assignment]

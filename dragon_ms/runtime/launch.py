@@ -13,7 +13,7 @@ import psutil
 from dragon_ms.errors import ConfigError
 
 JOB_VARIABLE = "DRAGON_CLUSTER_JOB"
-"""Names a job of CPU ranks that were started without `msrun`, as `dragon rehearse` starts them."""
+"""Names a job of CPU ranks that find each other without a scheduler."""
 _PREFIXES = (
     *("MS_ROLE", "MS_SCHED", "MS_WORKER", "MS_NODE_ID", "MS_SERVER", "MS_SIMULATION_LEVEL", "MS_ENABLE_RECOVERY"),
     *("RANK_ID", "RANK_SIZE", "RANK_TABLE_FILE", "DEVICE_ID", "OMPI_", JOB_VARIABLE),
@@ -51,7 +51,7 @@ class Launch:
         rank = int(number_in("RANK_ID", size - 1))
         if role and rank == 0 and "MS_NODE_ID" not in os.environ:  # the first node's workers inherit the scheduler's 0
             rank = device
-        rendezvous = f"{host}:{port}" if role else None
+        rendezvous = f"{host}:{port}" if host and port else None
         return cls(rank, size, device, role == "MS_SCHED", rendezvous, os.environ.get(JOB_VARIABLE))
 
     @property

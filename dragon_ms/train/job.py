@@ -18,7 +18,7 @@ from dragon_ms.train.manifest import Json
 from dragon_ms.train.new_run import check_new_run
 from dragon_ms.train.rates import check_scales
 from dragon_ms.train.resume import check_model, check_resume, stored_settings
-from dragon_ms.train.source import Source
+from dragon_ms.train.source import Source, resumed_tokenizer
 from dragon_ms.train.start import Start, find_start
 
 logger = logging.getLogger(__name__)
@@ -98,6 +98,8 @@ def with_vocabulary(config: Config, data: TrainingData) -> Config:
 
 def _open_batches(config: Config, source: Source | None, saved_identity: Json | None) -> TrainingData:
     inherited = source.tokenizer(config) if source else None
+    if saved_identity and not inherited:
+        inherited = resumed_tokenizer(config)
     if config.training.gdpo.enabled:
         return open_prompts(config, inherited)
     rows = 1 if config.training.startup_autotune.enabled else None

@@ -27,8 +27,11 @@ from dragon_ms.train.training import train
 logger = logging.getLogger(__name__)
 
 
-def run(config: Config) -> RunResult:
-    """Trains, fine-tunes, evaluates or predicts, as `run_mode` says. A user's mistake raises DragonError."""
+def run(config: Config, *, races: bool = True) -> RunResult:
+    """Trains, fine-tunes, evaluates or predicts, as `run_mode` says. A user's mistake raises DragonError.
+
+    Without `races`, an Ascend kernel that passes its trial runs even if the plain operator is faster.
+    """
     if not isinstance(config, Config):
         raise ConfigError(f"A job needs settings from load_config(path), not a {type(config).__name__}.")
     open_closed_streams()
@@ -55,7 +58,7 @@ def run(config: Config) -> RunResult:
         # The scheduler checks too, so that its wait for the workers begins only once the data is indexed.
         checked = check_alone(config, source) if launch.size > 1 else None
         with _joined(config, log) as world:
-            return train(config, source, world, log, checked)
+            return train(config, source, world, log, checked, races)
 
 
 @contextmanager
@@ -85,7 +88,9 @@ def _predict(config: Config, source: Source) -> RunResult:
     if given is None or given == ():
         raise ConfigError("run_mode predict needs a prompt. Set generation.prompt, or pass --predict_data TEXT.")
     settings = stored_settings(config)
-    generator = Generator(settings, _tokenizer(config, source), config.generation, config.seed)
+    generator = Generator(
+        settings, _tokenizer(config, source), config.generation, config.seed, source.model.stream_length
+    )
     prompts = [generator.encode(text) for text in ([given] if isinstance(given, str) else given)]
     if config.use_parallel:
         logger.info("Prediction runs on one device, whatever the parallel layout")

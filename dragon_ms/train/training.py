@@ -42,7 +42,7 @@ logger = logging.getLogger(__name__)
 
 
 def train(
-    config: Config, source: Source | None, world: World, log: RunLog, checked: Checked | None = None
+    config: Config, source: Source | None, world: World, log: RunLog, checked: Checked | None, races: bool
 ) -> RunResult:
     """Nothing in the folder changes until every check has passed."""
     saving = config.checkpoint_monitor
@@ -54,7 +54,7 @@ def train(
             logger.info("The run ended at step %d. To go on, raise --max_steps above that.", start.done)
             return RunResult(start.done, valid_loss=start.checkpoint.valid_loss, checkpoint=start.checkpoint.path)
         sample = ClosingSample(config, job.data, world.size)
-        backends = job_backends(config, world, start.checkpoint)
+        backends = job_backends(config, world, start.checkpoint, races)
         anchored = replace(job, config=config.replace(output_dir=home.anchor))  # for whatever writes files
         step = _make_step(anchored, world, backends)
         extensions = list(_extensions(job, step, world))

@@ -13,7 +13,7 @@ from dragon_ms.errors import ConfigError
 from dragon_ms.parallel.cpu_cluster import build
 from dragon_ms.parallel.cpu_cluster.transport import Transport
 from dragon_ms.parallel.world import World
-from dragon_ms.runtime.launch import number_in
+from dragon_ms.runtime.launch import JOB_VARIABLE, Launch, number_in
 
 
 @cache
@@ -28,11 +28,12 @@ def load_hooks() -> None:
     ctypes.CDLL(str(library), ctypes.RTLD_GLOBAL)
 
 
-def preload() -> None:
-    """Builds the libraries. Call it before MindSpore is imported."""
+def preload(job: str, launch: Launch) -> None:
+    """Builds the libraries, and makes this process a rank of `job`. Call it before MindSpore is imported."""
     load_hooks()
     build.kernels_library()
     os.environ.pop("MS_ROLE", None)  # or MindSpore would wait for a scheduler that has left
+    os.environ.update({JOB_VARIABLE: job, "RANK_ID": str(launch.rank), "RANK_SIZE": str(launch.size)})
 
 
 @contextmanager

@@ -15,13 +15,14 @@ _HOST = "127.0.0.1"
 
 def virtual_tasks(config: Config, size: int, log_dir: Path) -> list[Task]:
     machine = Machine(devices=size).environment()
+    train = partial(run, config, races=False)  # interpreted kernels would lose every race
     if size == 1:
-        return [Task("the NPU", partial(run, config), log_dir / "worker_0.log", machine)]
+        return [Task("the NPU", train, log_dir / "worker_0.log", machine)]
     job = machine | {"MS_WORKER_NUM": str(size), "MS_SCHED_HOST": _HOST, "MS_SCHED_PORT": str(_free_port())}
     tasks = []
     for rank in range(size):
         own = {"MS_ROLE": "MS_WORKER"} | dict.fromkeys(("MS_NODE_ID", "RANK_ID", "DEVICE_ID"), str(rank))
-        tasks.append(Task(f"rank {rank}", partial(run, config), log_dir / f"worker_{rank}.log", job | own))
+        tasks.append(Task(f"rank {rank}", train, log_dir / f"worker_{rank}.log", job | own))
     scheduler = job | {"MS_ROLE": "MS_SCHED"}
     return [*tasks, Task("the scheduler", partial(_schedule, config), log_dir / "scheduler.log", scheduler)]
 
