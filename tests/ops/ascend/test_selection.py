@@ -14,10 +14,10 @@ from dragon_ms import runtime
 from dragon_ms.config.run import ContextSettings
 from dragon_ms.errors import ConfigError
 from dragon_ms.ops.ascend import toolchain, trial
+from dragon_ms.ops.ascend.autotune import Autotuner
 from dragon_ms.ops.ascend.calls import Call, Piece
-from dragon_ms.ops.ascend.referee import Referee
 from dragon_ms.ops.ascend.trial import Outcome
-from dragon_ms.ops.backends import FAST_FORM_VARIABLE, Backends, refereed_by
+from dragon_ms.ops.backends import Backends
 from dragon_ms.ops.encode import EncodeSpec
 from dragon_ms.ops.normalized_attention import NormalizedAttentionSpec
 from dragon_ms.train.kernel_choice import job_piece
@@ -35,11 +35,12 @@ def trials(monkeypatch):
     class Trials:
         outcomes, calls = [FASTER], []
 
-    def in_child(call, context):
+    def in_child(call, context, log=None):
         Trials.calls.append(call)
         return Trials.outcomes[context.device_id]
 
     monkeypatch.setattr(trial, "in_child", in_child)
+    monkeypatch.setattr(runtime, "device_of", lambda context: "a 910B")
     monkeypatch.setattr(Call, "unsupported", lambda call: "too many rows" if call.rows > 99 else None)
     return Trials
 
@@ -60,11 +61,11 @@ def warnings(caplog):
     [(FASTER, True, "triton"), (SLOWER, True, "plain"), (SLOWER, False, "triton"), (WRONG, False, "plain")],
 )
 def test_kernels_must_match_and_under_auto_be_faster(trials, caplog, outcome, must_be_faster, form):
-    trials.outcomes, referee = [outcome], Referee(CPU)
+    trials.outcomes, autotuner = [outcome], Autotuner(CPU)
 
-    reasons = {referee.objection(SPEC, None, must_be_faster) for _ in range(8)}
+    reasons = {autotuner.objection(SPEC, None, must_be_faster) for _ in range(8)}
 
-    (entry,) = referee.record()
+    (entry,) = autotuner.record()
     assert (entry["form"], entry["triton_ms"], {entry["reason"]}) == (form, outcome.triton_ms, reasons)
     assert (reasons == {None}) == (form == "triton")
     assert len(trials.calls) == 1
@@ -73,7 +74,7 @@ def test_kernels_must_match_and_under_auto_be_faster(trials, caplog, outcome, mu
 
 @pytest.mark.parametrize(("declined", "rows", "reason"), [("too old", 1, "too old"), (None, 100, "too many rows")])
 def test_what_cannot_be_launched_is_not_tried(trials, caplog, declined, rows, reason):
-    assert Referee(CPU, Piece(rows=rows)).objection(SPEC, declined, True) == reason
+    assert Autotuner(CPU, Piece(rows=rows)).objection(SPEC, declined, True) == reason
     assert not trials.calls
     assert warnings(caplog) == [f"The Triton kernels of encode are not used: {reason}"]
 
@@ -82,7 +83,7 @@ def test_what_cannot_be_launched_is_not_tried(trials, caplog, declined, rows, re
     ("outcomes", "declined", "reason"),
     [
         ([FASTER, FASTER], None, None),
-        ([FASTER, SLOWER], None, "its kernels took 4.0 ms against the plain form's 3.0"),
+        ([FASTER, SLOWER], None, "its kernels took 4.0 ms against the plain form's 3.0 on a 910B"),
         ([FASTER, WRONG], None, "on rank 1, its x is off"),
         ([FASTER, FASTER], "too old", "on rank 1, too old"),
     ],
@@ -96,8 +97,8 @@ def test_all_ranks_choose_alike(trials, outcomes, declined, reason):
             everyone.wait()
             return [json.loads(board[each]) for each in (0, 1)]
 
-        referee = Referee(ContextSettings(device_id=index), gather=gather)
-        return referee.objection(SPEC, declined if index else None, True), referee.record()
+        autotuner = Autotuner(ContextSettings(device_id=index), gather=gather)
+        return autotuner.objection(SPEC, declined if index else None, True), autotuner.record()
 
     with ThreadPoolExecutor(2) as pool:
         first, second = pool.map(rank, (0, 1))
@@ -111,13 +112,26 @@ def test_all_ranks_choose_alike(trials, outcomes, declined, reason):
     [(FASTER, SLOWER, "triton", True), (SLOWER, FASTER, "plain", False), (FASTER, WRONG, "plain", True)],
 )
 def test_a_resume_keeps_the_choice_unless_the_kernels_have_gone_wrong(trials, before, now, form, tried_again):
-    trials.outcomes, first = [before], Referee(CPU)
+    trials.outcomes, first = [before], Autotuner(CPU)
     first.objection(SPEC, None, True)
-    trials.outcomes, resumed = [now], Referee(CPU, kept=json.loads(json.dumps(first.record())))
+    trials.outcomes, resumed = [now], Autotuner(CPU, kept=json.loads(json.dumps(first.record())))
 
     assert (resumed.objection(SPEC, None, True) is None) == (form == "triton")
     assert resumed.record()[0]["form"] == form
     assert len(trials.calls) == 1 + tried_again
+
+
+def test_a_rank_that_shares_its_host_takes_the_first_ones_word(trials):
+    autotuner = Autotuner(CPU, gather=lambda own: [asdict(SLOWER), own], tries=False)
+
+    assert "took 4.0 ms" in autotuner.objection(SPEC, None, True)
+    assert not trials.calls
+
+
+def test_a_rehearsal_uses_kernels_that_match_however_slow(trials):
+    trials.outcomes = [SLOWER]
+
+    assert Autotuner(CPU, races=False).objection(SPEC, None, True) is None
 
 
 def test_the_trial_has_the_shape_of_one_ranks_piece(trials):
@@ -127,7 +141,7 @@ def test_the_trial_has_the_shape_of_one_ranks_piece(trials):
         tiny_config({**mesh, "parallel_config": {"model_parallel": 2, "model_parallel_axis": "heads"}})
     )
 
-    Referee(CPU, by_neurons).objection(SPEC, None, True)
+    Autotuner(CPU, by_neurons).objection(SPEC, None, True)
     core = by_heads.call(NormalizedAttentionSpec(heads=2, width=16, neurons=64)).spec
 
     assert trials.calls == [Call(EncodeSpec(heads=2, width=16, neurons=32), rows=2, length=4, carried=True)]
@@ -138,7 +152,7 @@ def test_the_trial_has_the_shape_of_one_ranks_piece(trials):
 @pytest.mark.parametrize(
     ("program", "limit", "failure"),
     [
-        ("kill -SEGV $$", 60, "crashed: Segmentation fault"),
+        ("kill -SEGV $$", 60, "ended with signal 11 (Segmentation fault)"),
         ("echo no device >&2; exit 3", 60, "status 3: no device"),
         ("exec sleep 60", 0.1, "did not end within 0.1 seconds"),
         (None, 60, "could not start"),
@@ -151,17 +165,18 @@ def test_a_trial_that_dies_is_a_failure_and_no_more(monkeypatch, tmp_path, progr
         python.chmod(0o755)
     monkeypatch.setattr(sys, "executable", str(python))
 
-    assert failure in trial.in_child(Call(SPEC, 1, 1), CPU, limit).failure
+    assert failure in trial.in_child(Call(SPEC, 1, 1), CPU, tmp_path / "trial.log", limit).failure
+    assert ("no device" in (tmp_path / "trial.log").read_text()) == ("no device" in failure)
 
 
 @pytest.mark.parametrize(
     ("versions", "advice"),
     [
-        ({}, "triton-ascend is not installed; install triton-ascend 3.2.1 or later"),
-        ({"triton-ascend": "3.2.0"}, "3.2.0 cannot launch from MindSpore; install triton-ascend 3.2.1 or later"),
+        ({}, "triton-ascend is not installed; install triton-ascend 3.2.1"),
+        ({"triton-ascend": "3.2.0"}, "3.2.0 cannot launch from MindSpore; install triton-ascend 3.2.1"),
         ({"triton-ascend": "3.2.1", "mindspore": "2.10.0"}, "install mindspore==2.9.0"),
         ({"triton-ascend": "3.2.1+git1234"}, None),
-        ({"triton-ascend": "3.10.0"}, None),
+        ({"triton-ascend": "3.10.0"}, "written for triton-ascend 3.2.1, not 3.10.0"),
     ],
 )
 def test_a_device_needs_the_mindspore_launcher(packages, versions, advice):
@@ -171,52 +186,49 @@ def test_a_device_needs_the_mindspore_launcher(packages, versions, advice):
     assert advice in missing if advice else missing is None
 
 
-def test_without_triton_auto_falls_back_and_true_says_what_to_install(packages, monkeypatch):
+def on_ascend(fused_kernels):
     runtime.configure()
-    monkeypatch.setenv(FAST_FORM_VARIABLE, "triton")
-    backends = Backends("auto")
+    backends = Backends(fused_kernels, Autotuner(CPU))
+    backends.fast_form = "triton"
+    return backends
+
+
+def test_without_triton_auto_falls_back_and_true_says_what_to_install(packages):
+    backends = on_ascend("auto")
 
     assert type(backends.build(SPEC)).__name__ == "PlainEncode"
-    assert "ascend-sim" in backends.declined["encode"]
-    with pytest.raises(ConfigError, match=r"fused_kernels is true.*ascend-sim"):
-        Backends(True).build(SPEC)
-    monkeypatch.setenv(FAST_FORM_VARIABLE, "cuda")
-    with pytest.raises(ConfigError, match="set it to native or triton"):
-        Backends()
+    assert "install triton-ascend" in backends.declined["encode"]
+    with pytest.raises(ConfigError, match=r"fused_kernels is true.*install triton-ascend"):
+        on_ascend(True).build(SPEC)
 
 
 def test_true_is_an_error_where_the_kernels_fail_their_trial(trials, packages, monkeypatch):
-    runtime.configure()
     packages["triton-ascend"], trials.outcomes = "3.2.1", [WRONG]
     monkeypatch.setattr(toolchain, "import_failure", lambda: None)
 
-    with refereed_by(Referee(CPU)), pytest.raises(ConfigError, match="its x is off"):
-        Backends(True, "triton").build(SPEC)
+    with pytest.raises(ConfigError, match="its x is off"):
+        on_ascend(True).build(SPEC)
 
 
 def test_choosing_needs_neither_triton_nor_mindspore():
     program = (
         "import sys; sys.modules.update(triton=None, mindspore=None); "
-        "import dragon_ms.ops.ascend.referee, dragon_ms.cli.selftest_ascend as cli; "
+        "import dragon_ms.ops.ascend.autotune, dragon_ms.cli.selftest_ascend as cli; "
         "print(cli.toolchain.import_failure())"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True).startswith("Triton does not load")
 
 
-def test_selftest_on_a_device_prints_a_table_to_paste(dragon, trials, packages, monkeypatch, tmp_path):
-    (tmp_path / "compiler").mkdir()
-    (tmp_path / "compiler" / "version.info").write_text("Version=9.0.0\nversion_dir=cann\n")
-    monkeypatch.setenv("ASCEND_HOME_PATH", str(tmp_path))
-    monkeypatch.setattr(runtime, "check_device", lambda target: None)
+def test_selftest_on_a_device_fails_if_any_check_does(dragon, trials, packages, monkeypatch):
+    monkeypatch.setattr(runtime, "check_device", lambda *_: None)
     monkeypatch.setattr(toolchain, "import_failure", lambda: None)
-    packages["triton-ascend"], trials.outcomes = "3.2.1", [Outcome(**asdict(FASTER) | {"device": "910B1"}), WRONG]
+    packages["triton-ascend"], trials.outcomes = "3.2.1", [FASTER, WRONG]
     words = "selftest", "--target", "ascend", "--dtype", "bfloat16"
 
     sound, broken = dragon(*words), dragon(*words, "--device_id", 1)
 
     assert (sound.status, broken.status) == (0, 1)
-    assert "mindspore 2.9.0, triton-ascend 3.2.1, CANN 9.0.0" in sound.out
-    assert "| encode | bfloat16 | 4 x 8192 x 256, 2 x 2048 tokens | 910B1 | 1.0e-06 | 1.00 | 3.00 | ok |" in sound.out
+    assert "| encode | bfloat16 | 4 x 8192 x 256, 2 x 2048 tokens | a 910B | 1.0e-06 | 1.00 | 3.00 | ok |" in sound.out
     assert "| - | - | - | FAILED: its x is off |" in broken.out and "0 of 6 checks pass" in broken.out
 
 
@@ -228,12 +240,13 @@ def test_selftest_on_a_device_prints_a_table_to_paste(dragon, trials, packages, 
         ("--target ascend --simulate", (), "ascend-sim"),
         ("--target ascend --simulate", ("triton-ascend",), "the Ascend compiler is not installed"),
         ("--target ascend --simulate --device_id 1", (), "does not go with --simulate"),
+        ("--target ascend --simulate --small", (), "neither --simulate nor --config"),
         ("--target ascend --simulate --only rop3", ("triton-ascend", "ascendnpu-ir"), "The names are encode,"),
     ],
 )
 def test_selftest_explains_what_it_cannot_do(dragon, packages, monkeypatch, words, installed, message):
     packages.update(dict.fromkeys(installed, "1"))
-    monkeypatch.setattr(runtime, "_DEVICE_FILES", {"Ascend": ("/no/such/device",)})
+    monkeypatch.setenv("LD_LIBRARY_PATH", "")  # where CANN would be found
     monkeypatch.setattr(toolchain, "import_failure", lambda: None)
 
     outcome = dragon("selftest", *words.split())

@@ -1,0 +1,189 @@
+"""The Triton kernels in MindSpore graphs, through the launcher. The checks share one process on a virtual NPU."""
+
+import json
+import logging
+import traceback
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from dragon_ms.ops.ascend.toolchain import interpreter_missing
+
+pytest.importorskip("triton.backends.ascend", reason=interpreter_missing())
+
+import dragon_ms
+from dragon_ms import runtime
+from dragon_ms.config import parse_config
+from dragon_ms.config.run import ContextSettings
+from dragon_ms.model.init import initial_weights
+from dragon_ms.ops.ascend import runner, trial
+from dragon_ms.ops.ascend.autotune import Untried
+from dragon_ms.ops.ascend.calls import Call
+from dragon_ms.ops.ascend.cases import worst_error
+from dragon_ms.ops.backends import Backends
+from dragon_ms.ops.encode import EncodeSpec
+from dragon_ms.ops.linear_attention import LinearAttentionSpec
+from tests.train.tiny import JOB, tiny_config
+from tests.virtual.machines import on_npu
+
+pytestmark = pytest.mark.slow
+
+SIZES = {"heads": 2, "width": 21, "neurons": 70}
+KERNELS = ("encode", "linear_attention", "gate_decode")
+TOKENS = np.random.default_rng(0).integers(32, size=(3, 9))
+
+
+def logits_of(backends, **keys):
+    from dragon_ms.model import new_model
+
+    model = new_model(tiny_config(vocab_size=32, **keys).model_settings, backends=backends)
+    model.load_weights(initial_weights(model.settings, 0))
+    return model(TOKENS)[0].asnumpy(), {name for name, form in model.backends().items() if form == "triton"}
+
+
+def a_trial_catches_a_kernel_that_is_wrong_only_away_from_the_jobs_own_shape(patch):
+    from dragon_ms.ops.encode import triton_kernels
+
+    def backward(run, spec, u, encoder, x, d_read, d_gated, sound=triton_kernels.backward):
+        return sound(run, spec, u, encoder, x, d_read, d_gated if u.shape[0] == 1 else d_read)
+
+    patch.setattr(triton_kernels, "backward", backward)
+    failure = trial.here(Call(EncodeSpec(**SIZES), 1, 8)).failure
+
+    assert "off the plain form's" in failure and "3 x 9 tokens" in failure
+
+
+def attention_in_a_float16_job_holds_sums_beyond_that_types_range(patch):
+    from dragon_ms.ops.ascend.graph_check import CaseGraph
+    from dragon_ms.ops.linear_attention.triton import TritonLinearAttention
+
+    spec = LinearAttentionSpec(**SIZES, rotation="none", log_decay=(0.0, 0.0), compute_dtype="float16")
+    case = Call(spec, 1, 8, carried=False).case()
+    case.inputs["x"][...] *= 1024
+
+    assert np.abs(case.expected["a"]).max() > np.finfo(np.float16).max
+    assert worst_error(CaseGraph(TritonLinearAttention(spec), case).results(), {"a": case.expected["a"]})[0] < 1e-5
+
+
+def kernels_and_plain_forms_mix_although_their_x_differs_in_type(patch):
+    class Prefers:
+        def __init__(self, operators):
+            self.operators = operators
+
+        def objection(self, spec, declined, must_be_faster):
+            return None if spec.operator in self.operators else "slower"
+
+    expected, _ = logits_of(Backends(False), compute_dtype="float16")
+    for admitted in {"encode"}, {"linear_attention", "gate_decode"}:
+        logits, kernels = logits_of(Backends("auto", Prefers(admitted)), compute_dtype="float16")
+
+        assert kernels == admitted
+        np.testing.assert_allclose(logits, expected, atol=1e-2 * np.abs(expected).max())
+
+
+def a_call_too_large_for_a_launch_runs_the_plain_form(patch):
+    from dragon_ms.model import new_model
+    from dragon_ms.ops.ascend import binding
+
+    warnings = []
+    patch.setattr(binding.logger, "handle", warnings.append)
+    patch.setattr(binding.logger, "isEnabledFor", lambda level: level == logging.WARNING)
+    for memory in "linear_attention", "rwkv8_state_space", "mamba1_selective_scan":
+        model = new_model(
+            tiny_config(vocab_size=32, sequence_kernel=memory).model_settings, backends=Backends(True, Untried())
+        )
+        model.load_weights(initial_weights(model.settings, 0))
+        with patch.context() as limit:
+            limit.setattr(runner, "MAX_PROGRAMS", 0)
+            logits = model(TOKENS)[0].asnumpy()
+
+        np.testing.assert_allclose(logits, logits_of(Backends(False), sequence_kernel=memory)[0], atol=1e-6)
+    assert sum("runs its plain form on 3 x 9 tokens" in each.getMessage() for each in warnings) == 9
+
+
+def a_run_records_its_choice_and_a_resume_keeps_it(patch):
+    outcomes = {
+        "encode": trial.Outcome(None, 1e-6, 1.0, 3.0),
+        "linear_attention": trial.Outcome("its trial crashed"),
+        "gate_decode": trial.Outcome(None, 1e-6, 4.0, 3.0),
+    }
+    patch.setattr(trial, "in_child", lambda call, *_: outcomes[call.spec.operator])
+    job = {"train_dataset": {"data_loader": {"type": "MockDataLoader"}}, "context": {"device_target": "Ascend"}}
+    job |= {"output_dir": "run", "resume_training": True, "do_eval": False}
+
+    for steps in 1, 2:
+        keys = {
+            "model.model_config.vocab_size": 32,
+            "runner_config.max_steps": steps,
+            "generation.sample_after_training": False,
+        }
+        dragon_ms.train(parse_config(JOB | job, keys))
+        manifest = json.loads(Path("run/config.json").read_text())
+        outcomes = dict.fromkeys(outcomes, trial.Outcome(None, 1e-6, 2.0, 3.0)) | {"encode": outcomes["gate_decode"]}
+
+        assert [manifest["operator_backends"][name] for name in KERNELS] == ["triton", "plain", "plain"]
+        assert [entry["form"] for entry in manifest["kernel_trials"]] == ["triton", "plain", "plain"]
+    log = Path("run/log/rank_0/info.log").read_text()
+    assert "linear_attention are not used: its trial crashed" in log
+    assert "take 4.0 ms against the plain form's 3.0 on Ascend910B1, CANN 9.0.0 (virtual NPU)" in log
+
+
+def memory_that_nothing_has_written_is_nan(patch):
+    from mindspore import float32, mint
+
+    assert np.isnan(mint.empty((2**24,), dtype=float32).asnumpy()[-(2**20) :]).all()
+
+
+def an_operator_that_would_fall_back_on_the_cpu_is_an_error(patch):
+    import mindspore as ms
+
+    with pytest.raises((RuntimeError, TypeError), match=r"(?i)unsupported op|not support"):
+        ms.jit(ms.ops.Custom(lambda x: x, lambda shape: shape, lambda dtype: dtype, "pyfunc").__call__)(
+            ms.ops.ones(2)
+        ).asnumpy()
+
+
+def a_trial_would_show_a_constant_that_stays_on_the_host(patch):
+    """Last, since the failure ends MindSpore's use of the device."""
+    from dragon_ms.ops.ascend import device
+
+    patch.setattr(device, "_on_device", lambda tensor: tensor)
+    with pytest.raises(Exception, match="host pointer"):
+        trial.here(Call(LinearAttentionSpec(**SIZES, rotation="rope", log_decay=(0.0, 0.0)), 1, 8))
+
+
+CHECKS = [
+    memory_that_nothing_has_written_is_nan,
+    a_trial_catches_a_kernel_that_is_wrong_only_away_from_the_jobs_own_shape,
+    attention_in_a_float16_job_holds_sums_beyond_that_types_range,
+    kernels_and_plain_forms_mix_although_their_x_differs_in_type,
+    a_call_too_large_for_a_launch_runs_the_plain_form,
+    a_run_records_its_choice_and_a_resume_keeps_it,
+    an_operator_that_would_fall_back_on_the_cpu_is_an_error,
+    a_trial_would_show_a_constant_that_stays_on_the_host,
+]
+
+
+def run_checks(folder):
+    runtime.configure(ContextSettings(device_target="Ascend"))
+    failures = {}
+    for check in CHECKS:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.chdir(folder)
+            try:
+                failures[check.__name__] = check(patch)
+            except (Exception, pytest.fail.Exception):
+                failures[check.__name__] = traceback.format_exc()
+    return failures
+
+
+@pytest.fixture(scope="module")
+def failures(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("kernels")
+    return on_npu(run_checks, folder, log=folder / "log", devices=1)
+
+
+@pytest.mark.parametrize("name", [check.__name__ for check in CHECKS])
+def test_on_the_device(name, failures):
+    assert failures[name] is None, failures[name]
