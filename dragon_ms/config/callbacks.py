@@ -1,16 +1,15 @@
 """`callbacks` and `tensorboard`: what a run logs and saves."""
 
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Literal
 
 from pydantic import Field
 
-from dragon_ms.config.section import Count, NonNegative, OptionalCount, OptionalPath, Positive, Refused, Section
+from dragon_ms.config import dialects
+from dragon_ms.config.section import Count, NonNegative, OptionalCount, OptionalPath, Positive, Section
 
 
-class MFLossMonitor(Section):
+class MFLossMonitor(Section, dialect=dialects.LOSS_MONITOR):
     """The log line."""
-
-    inert = ("print_separate_loss", "calculate_per_token_loss", "check_for_nan_in_loss_and_grad")
 
     type: Literal["MFLossMonitor"] = "MFLossMonitor"
     """The callback."""
@@ -20,18 +19,8 @@ class MFLossMonitor(Section):
     """One device's peak rate, for model FLOP utilisation. Unset: a CPU's follows from its clock and vector width."""
 
 
-class CheckpointMonitor(Section):
+class CheckpointMonitor(Section, dialect=dialects.CHECKPOINT_MONITOR):
     """Checkpoints. The last step is always saved."""
-
-    aliases: ClassVar = {"save_interleaved_steps": "save_checkpoint_steps"}
-    inert = ("prefix", "integrated_save", "use_legacy_format", "save_network_params", "save_trainable_params")
-    refused: ClassVar = {
-        "checkpoint_format": Refused("checkpoints that are not safetensors (see `dragon convert`)", ("safetensors",)),
-        "directory": Refused("checkpoints outside output_dir", ("",)),
-        "keep_checkpoint_per_n_minutes": Refused("keeping checkpoints by the clock", (0,)),
-        "save_optimizer": Refused("checkpoints without optimizer state (see `dragon convert`)", (True,)),
-        "enc_key": Refused("encrypted checkpoints", ()),
-    }
 
     type: Literal["CheckpointMonitor"] = "CheckpointMonitor"
     """The callback."""
@@ -47,13 +36,18 @@ class CheckpointMonitor(Section):
     """A slice that several ranks hold is written by one of them only."""
 
 
-Callback = Annotated[MFLossMonitor | CheckpointMonitor, Field(discriminator="type")]
+class ObsMonitor(Section):
+    """MindFormers' upload to object storage, which does nothing without a `remote_save_url`."""
+
+    type: Literal["ObsMonitor"] = "ObsMonitor"
+    """The callback."""
 
 
-class TensorBoardSettings(Section):
+Callback = Annotated[MFLossMonitor | CheckpointMonitor | ObsMonitor, Field(discriminator="type")]
+
+
+class TensorBoardSettings(Section, dialect=dialects.TENSORBOARD):
     """TensorBoard's event files."""
-
-    inert = ("tensorboard_queue_size", "log_loss_scale_to_tensorboard", "log_timers_to_tensorboard")
 
     tensorboard_dir: OptionalPath = None
     """Their folder. Unset: `tensorboard` in the output folder."""

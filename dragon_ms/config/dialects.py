@@ -199,6 +199,20 @@ RECOMPUTE_CONFIG = Dialect(
     )
 )
 
+LOSS_MONITOR = Dialect(inert=("print_separate_loss", "calculate_per_token_loss", "check_for_nan_in_loss_and_grad"))
+CHECKPOINT_MONITOR = Dialect(
+    aliases={"save_interleaved_steps": "save_checkpoint_steps"},
+    inert=("prefix", "integrated_save", "use_legacy_format", "save_network_params", "save_trainable_params"),
+    refused={
+        "checkpoint_format": Refused("checkpoints that are not safetensors (see `dragon convert`)", ("safetensors",)),
+        "directory": Refused("checkpoints outside output_dir", ()),
+        "keep_checkpoint_per_n_minutes": Refused("keeping checkpoints by the clock", (0,)),
+        "save_optimizer": Refused("checkpoints without optimizer state (see `dragon convert`)", (True,)),
+        "enc_key": Refused("encrypted checkpoints", ()),
+    },
+)
+TENSORBOARD = Dialect(inert=("tensorboard_queue_size", "log_loss_scale_to_tensorboard", "log_timers_to_tensorboard"))
+
 _MODES_OF_PATH = {
     "resume_run_dir": ("resume_exact_run",),
     "init_checkpoint_path": ("init_from_checkpoint", "resume_latest_checkpoint_if_present"),

@@ -6,8 +6,9 @@ Rules that span sections are here. A key that its own neighbours leave idle is i
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from dragon_ms.config.callbacks import ObsMonitor
 from dragon_ms.config.model import ModelSettings
-from dragon_ms.config.root import Config, ObsMonitor
+from dragon_ms.config.root import Config
 from dragon_ms.config.section import Section
 
 _PIPELINE = "parallel.pipeline_config"

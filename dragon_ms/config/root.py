@@ -23,16 +23,6 @@ _GPU_ONE_CHUNK = 2048
 _SAMPLES_IN_STREAM = 16
 
 
-class ObsMonitor(Section):
-    """MindFormers' upload to object storage, which does nothing without a `remote_save_url`."""
-
-    type: Literal["ObsMonitor"] = "ObsMonitor"
-    """The callback."""
-
-
-AnyCallback = Annotated[Callback | ObsMonitor, Field(discriminator="type")]
-
-
 class Config(Section, dialect=dialects.TOP_LEVEL):
     """The settings of a job."""
 
@@ -99,7 +89,7 @@ class Config(Section, dialect=dialects.TOP_LEVEL):
     """MindSpore's parallel context."""
     recompute_config: RecomputeConfig = Field(default_factory=RecomputeConfig)
     """Recomputed activations."""
-    callbacks: Annotated[tuple[AnyCallback, ...], BeforeValidator(lambda entries: entries or ())] = ()
+    callbacks: Annotated[tuple[Callback, ...], BeforeValidator(lambda entries: entries or ())] = ()
     """Logging and saving. A callback that is not listed runs with its defaults."""
     tensorboard: TensorBoardSettings = Field(default_factory=TensorBoardSettings)
     """TensorBoard."""

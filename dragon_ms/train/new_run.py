@@ -16,6 +16,8 @@ def check_new_run(config: Config) -> None:
         _check_variants_act(settings)
     if config.optimizer.type == "Muon":
         _check_muon_targets(config)
+    if config.tokenizer:
+        config.tokenizer.check_followed()
     check_optimizer_split(config)
 
 
