@@ -7,23 +7,13 @@ from typing import Any
 
 from dragon_ms.config.run import ContextSettings
 from dragon_ms.errors import ConfigError
-from dragon_ms.runtime.child import cause_of, child_environment
+from dragon_ms.runtime.child import cause_of
 from dragon_ms.runtime.device import INSTEAD, NEEDS, Device, find_device
 from dragon_ms.runtime.launch import Launch, forget_other_jobs
 
-__all__ = [
-    "ALL_FREE_MEMORY",
-    "check_device",
-    "child_environment",
-    "choose",
-    "configure",
-    "device_of",
-    "import_mindspore",
-]
-
 _QUIET_COMPILER = "{PARALLEL:3,ANALYZER:3,OPTIMIZER:3,PROFILER:3}"
 _CALL_DEPTH = 10_000  # a loop over the weights nests a few calls for each, and a deep Transformer has hundreds
-ALL_FREE_MEMORY = "1024GB"  # MindSpore's default. It refuses any other size that is more than the device has free
+_ALL_FREE_MEMORY = "1024GB"  # MindSpore's default. It refuses any other size that is more than the device has free
 _chosen = ContextSettings()
 _configured: ContextSettings | None = None
 
@@ -107,5 +97,5 @@ def _set_device(ms: Any, context: ContextSettings) -> None:
         raise ConfigError(
             f"device_target is {target}, but MindSpore cannot use it: {cause}\n{NEEDS[target]}\n{INSTEAD}"
         ) from error
-    size = context.max_device_memory if device.is_limited_by(context) else ALL_FREE_MEMORY
+    size = context.max_device_memory if device.is_limited_by(context) else _ALL_FREE_MEMORY
     ms.runtime.set_memory(max_size=size, optimize_level=context.memory_optimize_level)

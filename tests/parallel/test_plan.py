@@ -1,6 +1,8 @@
 """`dragon plan` and `dragon rehearse`."""
 
 import json
+import subprocess
+import sys
 from dataclasses import replace
 from math import nan
 
@@ -105,6 +107,18 @@ def test_every_shipped_file_passes_plan_and_fits(file, dragon, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("target", "options"), [("CPU", []), ("Ascend", ["--backend"])])
+def test_a_plan_works_where_the_ascend_plugin_loads(target, options, tmp_path):
+    keys = {"context.device_target": target, "model.model_config.n_layer": 1, "output_dir": str(tmp_path / "run")}
+    (tmp_path / "job.yaml").write_text(dump_config(job("neurons", **keys)))
+    dragon = [sys.executable, "-m", "dragon_ms"]
+    command = [*dragon, "virtual", "--", *dragon, "plan", "--config", tmp_path / "job.yaml", "--json", *options]
+    (stage,) = json.loads(subprocess.check_output(command, cwd=ROOT))["stages"]
+    assert stage["slices"]["encoder"] == [2, 16, 16]
+    assert ["AllReduce", "model"] in [[kind["operation"], kind["across"]] for kind in stage["traffic"]]
+
+
+@pytest.mark.slow
 @exhaustive
 def test_a_recipe_for_64_ranks_passes_plan(dragon, tmp_path):
     cluster = ["--num_nodes", 8, "--devices_per_node", 8, "--context_parallel", 2, "--sequence_parallel"]
@@ -120,6 +134,9 @@ def test_a_shrunken_job_keeps_its_layout(file):
     small = shrink(config, steps=3)
     assert small.model_settings.n_embd == 16
     assert Layout.from_config(small).describe() == Layout.from_config(config).describe()
+    on_npus = config.context.device_target == "Ascend"
+    assert small.context.device_target == ("Ascend" if on_npus else "CPU")
+    assert small.runner_config.sink_mode == (on_npus and config.runner_config.sink_mode)
 
 
 @pytest.mark.parametrize(("norm", "distance", "status"), [(1.00001, 0, 0), (1.001, 0, 1), (nan, 0, 1), (1, 1, 1)])
