@@ -20,9 +20,9 @@ pytestmark = pytest.mark.skipif(not shutil.which("g++"), reason="MindFormers' lo
 
 
 def tiny_job(folder):
-    corpus = write_corpus(folder.with_suffix(".data"), [np.arange(length) % 11 for length in range(20, 40)])
+    corpus = write_corpus(folder.with_suffix(".data"), [np.r_[np.arange(length) % 11, 11] for length in range(20, 40)])
     model = "{n_layer: 2, n_embd: 16, n_head: 2, latent_total: 64, seq_length: 16, vocab_size: 12}"
-    data = f"{{seq_length: 16, eod: 1, eod_mask_loss: true, data_path: [{corpus}], path_to_cache: {folder}}}"
+    data = f"{{seq_length: 16, eod: 11, eod_mask_loss: true, data_path: [{corpus}], path_to_cache: {folder}}}"
     return [
         f"output_dir={folder}",
         f"model.model_config={model}",
