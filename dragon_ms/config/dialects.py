@@ -212,6 +212,13 @@ CHECKPOINT_MONITOR = Dialect(
     },
 )
 TENSORBOARD = Dialect(inert=("tensorboard_queue_size", "log_loss_scale_to_tensorboard", "log_timers_to_tensorboard"))
+GENERATION = Dialect(
+    aliases={"max_new_tokens": "max_tokens"},
+    refused={
+        "num_beams": Refused("beam search", (1,)),
+        "repetition_penalty": Refused("a penalty on repetition", (1,)),
+    },
+)
 
 _MODES_OF_PATH = {
     "resume_run_dir": ("resume_exact_run",),

@@ -1,12 +1,13 @@
 """`generation`: how text is sampled."""
 
 from collections.abc import Iterable
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
+from dragon_ms.config import dialects
 from dragon_ms.config.data import TokenizerSettings
-from dragon_ms.config.section import Count, Natural, NonNegative, OptionalCount, Refused, Section, Seed, Text
+from dragon_ms.config.section import Count, Natural, NonNegative, OptionalCount, Section, Seed, Text
 
 DEFAULT_MAX_TOKENS = 256
 
@@ -39,14 +40,8 @@ def _own_tokenizer(given: Any) -> Any:
     return {key: value for key, value in given.items() if (key, value) != ("source", "config")}
 
 
-class GenerationSettings(Section):
+class GenerationSettings(Section, dialect=dialects.GENERATION):
     """The sample at the end of training, and `run_mode: predict`."""
-
-    aliases: ClassVar = {"max_new_tokens": "max_tokens"}
-    refused: ClassVar = {
-        "num_beams": Refused("beam search", (1,)),
-        "repetition_penalty": Refused("a penalty on repetition", (1,)),
-    }
 
     prompt: Text | None = None
     """The text to continue."""
