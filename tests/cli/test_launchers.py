@@ -105,7 +105,7 @@ with StopRequest() as stop:
     pathlib.Path("started_" + os.environ["RANK_ID"]).touch()
     while not (stop.received or os.path.exists("another_node_stops")):
         time.sleep(0.01)
-    time.sleep(0.3)
+    time.sleep(60 if os.path.exists("disk_hangs") else 0.3)
     if os.path.exists("disk_is_full"):
         sys.exit("job: error: the disk is full")
     pathlib.Path("saved_" + os.environ["RANK_ID"]).touch()
@@ -172,6 +172,15 @@ def test_a_signal_to_the_launcher_saves_and_ends_every_process(start, tmp_path, 
     assert number == signal.SIGKILL or len(list(tmp_path.glob("saved_*"))) == 2
     wait_until(lambda: not any(map(is_alive, family)))
     assert len(list(tmp_path.glob("saved_*"))) == 2
+
+
+def test_a_second_ctrl_c_does_not_wait_for_the_save(start, tmp_path):
+    launcher, family = start(LAUNCHERS / "single_node.sh", "job.py", "2")
+    (tmp_path / "disk_hangs").touch()
+    began = time.monotonic()
+    wait_until(lambda: launcher.send_signal(signal.SIGINT) or launcher.poll() is not None)
+    assert (launcher.returncode, time.monotonic() - began > 2) == (143, True)
+    wait_until(lambda: not any(map(is_alive, family)))
 
 
 def test_a_stop_whose_save_fails_is_a_failure(start, tmp_path):
