@@ -40,6 +40,8 @@ class Task:
     time_limit: float | None = None
     memory_limit: int | None = None
     """Of resident bytes."""
+    exits: bool = False
+    """Whether the action ends the process itself. Status 0 then stands for the result None."""
 
 
 class ChildError(DragonError):
@@ -159,6 +161,8 @@ class _Child:
 
     def result(self) -> Any:
         if not self._answer.exists():
+            if self._task.exits and self._process.poll() == 0:
+                return None
             raise ChildError(self._task, self._ending())
         result = pickle.loads(self._answer.read_bytes())
         if isinstance(result, _Raised):

@@ -1,7 +1,6 @@
 """Starts an Ascend job's ranks on virtual NPUs, as `msrun` would on one node."""
 
 import socket
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -24,12 +23,7 @@ def virtual_tasks(config: Config, size: int, log_dir: Path) -> list[Task]:
         own = {"MS_ROLE": "MS_WORKER"} | dict.fromkeys(("MS_NODE_ID", "RANK_ID", "DEVICE_ID"), str(rank))
         tasks.append(Task(f"rank {rank}", train, log_dir / f"worker_{rank}.log", job | own))
     scheduler = job | {"MS_ROLE": "MS_SCHED"}
-    return [*tasks, Task("the scheduler", partial(_schedule, config), log_dir / "scheduler.log", scheduler)]
-
-
-def _schedule(config: Config) -> None:
-    with suppress(SystemExit):  # which is how a scheduler leaves the job's code
-        run(config)
+    return [*tasks, Task("the scheduler", train, log_dir / "scheduler.log", scheduler, exits=True)]
 
 
 def _free_port() -> int:
