@@ -69,6 +69,13 @@ JOB_WORDS = {
     "carried": {
         "training": {"tbptt_chunk_size": 8, "tbptt_persist_across_steps": True, "min_logical_block_size": 64},
     },
+    "mamba2": {MODEL + "sequence_kernel": "mamba2_state_space_duality", MODEL + "mamba": {"headdim": 16}},
+    "transformer": {
+        "model.model_config": {
+            **{"model_type": "telechat3", "num_hidden_layers": 2, "hidden_size": 16, "num_attention_heads": 2},
+            **{"intermediate_size": 32, "seq_length": 16, "vocab_size": 32},
+        }
+    },
     "ternary": {MODEL + "quant": {"enable": True, "protocol": "bitnet_b158"}, "runner_config.max_steps": 3},
     "bitnet": {"optimizer.type": "BitNetAdamW"},
     "muon": {

@@ -16,6 +16,7 @@ pytestmark = pytest.mark.slow
 
 CONFIG, RUN = ROOT / "configs/ascend/pretrain.yaml", "output/ascend_pretrain"
 KERNELS = ("encode", "linear_attention", "gate_decode")
+SHIPPED = "bfloat16", True  # this one goes on to a resume, a conversion and a sample
 TOLERANCES = {"float32": 1e-4, "bfloat16": 2e-2}
 SMALL = {
     **{MODEL + "n_layer": 4, MODEL + "n_embd": 32, MODEL + "latent_total": 256, MODEL + "seq_length": 32},
@@ -49,7 +50,7 @@ def on_one_cpu(settings):
 @pytest.mark.parametrize(
     ("dtype", "kernels"),
     [
-        ("bfloat16", True),
+        SHIPPED,
         pytest.param("bfloat16", False, marks=exhaustive),
         pytest.param("float32", True, marks=exhaustive),
         pytest.param("float32", False, marks=exhaustive),
@@ -76,6 +77,9 @@ def test_eight_workers_train_resume_convert_and_sample(dtype, kernels, folder, d
     names = {call["name"] for call in calls}
     assert names >= {"GetNext", "AllReduce", "AllGather", "ReduceScatter", "Send", "Recv"}
     assert any(call["kind"] == "triton" for call in calls) == kernels
+
+    if (dtype, kernels) != SHIPPED:
+        return
 
     whole = figures(folder / RUN)
     shutil.rmtree(folder / RUN / "checkpoint/step_00000010")

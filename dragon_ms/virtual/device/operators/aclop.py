@@ -121,6 +121,7 @@ _OPERATORS: dict[str, tuple[Types, Callable[..., Any]]] = {
     "RsqrtGrad": (FLOATS, lambda y, d_y: -0.5 * d_y * y**3),
     "Softplus": (FLOATS, lambda x: np.logaddexp(x, 0)),
     "SoftplusGrad": (FLOATS, lambda d_y, x: d_y * sigmoid(x)),
+    "Split": (INDICES, lambda axis, x, num_split: np.split(x, num_split, axis.item())),
     "SqrtGrad": (FLOATS, lambda y, d_y: 0.5 * d_y / y),
     "StridedSlice": (NUMBERS, lambda x, *bounds, **masks: x[_window(*bounds, **masks)]),
     "StridedSliceGrad": (INDICES, _strided_slice_gradient),
