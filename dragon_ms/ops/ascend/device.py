@@ -37,9 +37,8 @@ class Device:
         return mint.empty(shape, dtype=getattr(ms, dtype))
 
     def launch(self, kernel: Any, programs: int, *args: Any, **constants: Any) -> None:
+        # Never wait for the stream here: MindSpore then frees the buffers that a Send on another stream has yet to read.
         kernel[(programs,)](*args, **constants)
-        # Users of this launcher report wrong results without a wait between dependent kernels.
-        ms.runtime.current_stream().synchronize()
 
 
 def device_primitive(name: str, launches: Launches, inputs: int) -> Any:
@@ -60,7 +59,7 @@ def device_primitive(name: str, launches: Launches, inputs: int) -> Any:
 
 def _on_device(tensor: Tensor) -> Tensor:
     """A graph's constants arrive on the host, and Triton takes only device pointers."""
-    return tensor if tensor.device.startswith("Ascend") else tensor.to("Ascend")
+    return tensor if tensor.device.startswith("Ascend") else tensor.to("Ascend", non_blocking=True)
 
 
 def _with_parameters(function: Callable[..., Any], name: str, count: int) -> Callable[..., Any]:
