@@ -19,18 +19,18 @@ READERS_OF_X = ("linear_attention", "normalized_attention", "gate_decode")
 class OperatorSpec:
     """What is fixed about an operator when the model is built. Each operator's package adds its own fields."""
 
-    operator: ClassVar[str]  # the folder under `ops/`
+    operator: ClassVar[str]  # its name in logs and manifests
     optional: ClassVar[bool] = False  # `fused_kernels: true` accepts the plain form of a minor operator
 
     compute_dtype: str = "float32"
 
 
-def form_class(operator: str, form: str) -> "type[Form] | None":
-    """The class `NativeGateDecode` in `ops/gate_decode/native.py`, and so on; None where no such form exists."""
-    module = f"{__package__}.{operator}.{form}"
+def form_class(spec: OperatorSpec, form: str) -> "type[Form] | None":
+    """The class `NativeGateDecode` in `native.py` beside the spec, and so on; None where no such form exists."""
+    module = f"{type(spec).__module__}.{form}"
     if importlib.util.find_spec(module) is None:
         return None
-    return getattr(importlib.import_module(module), form.title() + operator.title().replace("_", ""))
+    return getattr(importlib.import_module(module), form.title() + spec.operator.title().replace("_", ""))
 
 
 class Backends:
@@ -67,7 +67,7 @@ class Backends:
                 self.declined[spec.operator] = reason
         self.specs[spec] = form
         self.chosen[spec.operator] = form if self.chosen.get(spec.operator, form) == form else "mixed"
-        cell = form_class(spec.operator, form)
+        cell = form_class(spec, form)
         assert cell is not None
         if spec.operator == "encode":
             self._x_is_narrow = form == "triton" and spec.compute_dtype != "float32"
@@ -78,7 +78,7 @@ class Backends:
         return cell(spec)
 
     def _objection(self, spec: OperatorSpec) -> str | None:
-        cell = form_class(spec.operator, self.fast_form) if self.fast_form else None
+        cell = form_class(spec, self.fast_form) if self.fast_form else None
         if cell is None:
             return f"none exists for {self.device}"
         if self.autotuner is None:

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from mindspore import Tensor, nn, ops
+from mindspore import Tensor, nn
 
 from dragon_ms.ops.backends import Backends, OperatorSpec
+from dragon_ms.ops.form import OutputsAndGradients
 from dragon_ms.ops.reference import Array, relative_error
 
 TOLERANCE = 2e-5  # of the largest expected value, in float32
@@ -20,15 +21,6 @@ def as_tuple(values: Any) -> tuple[Any, ...]:
 
 def widened(arrays: tuple[Array, ...]) -> list[Array]:
     return [array.astype(np.float64) if array.dtype.kind == "f" else array for array in arrays]
-
-
-class OutputsAndGradients(nn.Cell):
-    def __init__(self, cell: nn.Cell) -> None:
-        super().__init__()
-        self.cell, self.gradient = cell, ops.GradOperation(get_all=True, sens_param=True)
-
-    def construct(self, d_outputs: Any, *arguments: Tensor) -> tuple[Any, Any]:
-        return self.cell(*arguments), self.gradient(self.cell)(*arguments, d_outputs)
 
 
 @dataclass(frozen=True)
@@ -43,7 +35,7 @@ class Check:
         return backends.build(self.spec)
 
     def reference(self, function: str) -> Callable[..., Any]:
-        return getattr(importlib.import_module(f"{__package__}.{self.spec.operator}.reference"), function)
+        return getattr(importlib.import_module(f"{type(self.spec).__module__}.reference"), function)
 
     def forward(self, *arguments: Array) -> Any:
         return self.reference("forward")(self.spec, *arguments)

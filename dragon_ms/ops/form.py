@@ -23,6 +23,15 @@ class Form(nn.Cell):
         return None
 
 
+class OutputsAndGradients(nn.Cell):
+    def __init__(self, cell: nn.Cell) -> None:
+        super().__init__()
+        self.cell, self.gradient = cell, ops.GradOperation(get_all=True, sens_param=True)
+
+    def construct(self, d_outputs: Any, *arguments: Tensor) -> tuple[Any, Any]:
+        return self.cell(*arguments), self.gradient(self.cell)(*arguments, d_outputs)
+
+
 def no_gradients(*tensors: Tensor) -> tuple[Tensor, ...]:
     """What a bprop returns for inputs that have none."""
     return tuple([ops.zeros_like(tensor) for tensor in tensors])

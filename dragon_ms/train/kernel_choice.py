@@ -36,7 +36,7 @@ def job_calls(config: Config) -> list[Call]:
     """What one rank would ask of the kernels."""
     settings, backends, piece = config.training_model_settings, Backends(fused_kernels=False), job_piece(config)
     new_model(settings.replace(vocab_size=settings.vocab_size or 256), backends=backends)  # no kernel sees it
-    return [piece.call(spec) for spec in backends.specs if form_class(spec.operator, "triton")]
+    return [piece.call(spec) for spec in backends.specs if form_class(spec, "triton")]
 
 
 def job_backends(config: Config, world: World, resumed: Checkpoint | None = None, races: bool = True) -> Backends:

@@ -52,7 +52,7 @@ class Kernels(nn.Cell):
 class _Call:
     def __init__(self, spec: Any, function: str, operands: list[str | None]) -> None:
         self.spec, self.operands = spec, operands
-        self.function = getattr(importlib.import_module(f"dragon_ms.ops.{spec.operator}.triton_kernels"), function)
+        self.function = getattr(importlib.import_module(f"{type(spec).__module__}.triton_kernels"), function)
 
     def launches(self, run: Runner, *tensors: Array) -> tuple[Array, ...]:
         given = iter(tensors)
@@ -106,7 +106,7 @@ class TritonForm(Form):
 
     def __init__(self, spec: Any) -> None:
         super().__init__(spec)
-        plain = form_class(spec.operator, "plain")
+        plain = form_class(spec, "plain")
         assert plain is not None
         self.plain, self.declines_call = plain(spec), _size_check(spec)
 

@@ -31,7 +31,7 @@ class Case:
     constants: tuple[Array, ...] = ()  # what the Triton form adds to the inputs
 
     def _module(self, name: str) -> Any:
-        return importlib.import_module(f"dragon_ms.ops.{self.spec.operator}.{name}")
+        return importlib.import_module(f"{type(self.spec).__module__}.{name}")
 
     def named(self, outputs: Any, gradients: Any) -> dict[str, Array]:
         names = [*self.slopes, *(f"d_{name}" for name in self.differentiable)]

@@ -9,8 +9,7 @@ import numpy as np
 from mindspore import Tensor, nn, ops
 
 from dragon_ms.ops.ascend.cases import Case
-from dragon_ms.ops.check import OutputsAndGradients
-from dragon_ms.ops.form import Form
+from dragon_ms.ops.form import Form, OutputsAndGradients
 
 _CONSTANTS = ("neuron_keys", "frequencies", "lengths")  # a model's graph may hold these, and launches treat them apart
 

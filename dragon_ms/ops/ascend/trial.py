@@ -41,7 +41,7 @@ class Outcome:
 def _graph(form: str, case: Case) -> CaseGraph:
     from dragon_ms.ops.ascend.graph_check import CaseGraph
 
-    cell = form_class(case.spec.operator, form)
+    cell = form_class(case.spec, form)
     assert cell is not None
     return CaseGraph(cell(case.spec), case)
 

@@ -16,7 +16,7 @@ class PlainNormalizedAttention(Form):
 
     def __init__(self, spec: NormalizedAttentionSpec) -> None:
         super().__init__(spec)
-        core = form_class("decayed_attention", self.core_form)
+        core = form_class(spec.core, self.core_form)
         assert core is not None
         self.attend, self.flags, self.accumulate = core(spec.core), TokenFlags(), TokenScan("hbn", after_token=False)
         self.age, self.scale = over(ops.Mul(), "h__n", "_b__"), over(ops.Mul(), "_b__", "")

@@ -16,7 +16,7 @@ class PlainStateSpaceDual(Form):
 
     def __init__(self, spec: StateSpaceDualSpec) -> None:
         super().__init__(spec)
-        core = form_class("decayed_attention", self.core_form)
+        core = form_class(spec.core, self.core_form)
         assert core is not None
         self.attend, self.flags, self.groups = core(spec.core), TokenFlags(), spec.groups
         self.transpose, self.rows_first = over(ops.Transpose(), "b___"), over(ops.Transpose(), HEADS)

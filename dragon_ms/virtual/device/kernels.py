@@ -10,7 +10,12 @@ from dragon_ms.virtual.device.faults import Fault
 from dragon_ms.virtual.device.memory import Memory
 from dragon_ms.virtual.device.tensors import BFLOAT16
 
-POINTERS = {"*fp32": np.dtype("float32"), "*fp16": np.dtype("float16"), "*bf16": BFLOAT16, "*i32": np.dtype("int32")}
+POINTERS: dict[str, np.dtype] = {
+    "*fp32": np.dtype("float32"),
+    "*fp16": np.dtype("float16"),
+    "*bf16": BFLOAT16,
+    "*i32": np.dtype("int32"),
+}
 
 
 def run_kernel(
