@@ -37,7 +37,7 @@ class Device:
         return mint.empty(shape, dtype=getattr(ms, dtype))
 
     def launch(self, kernel: Any, programs: int, *args: Any, **constants: Any) -> None:
-        # Never wait for the stream here: MindSpore then frees the buffers that a Send on another stream has yet to read.
+        # Never wait for the stream here: MindSpore then frees buffers that a Send on another stream has yet to read.
         kernel[(programs,)](*args, **constants)
 
 

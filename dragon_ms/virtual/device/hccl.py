@@ -13,7 +13,7 @@ from dragon_ms.virtual.device.tensors import BFLOAT16, widened
 _NAMES = "int8 int16 int32 float16 float32 int64 uint64 uint8 uint16 uint32 float64"  # HcclDataType
 _TYPES = [*map(np.dtype, _NAMES.split()), BFLOAT16]
 _REDUCIBLE = {"int8", "int16", "int32", "int64", "float16", "float32", "bfloat16"}
-_REDUCTIONS = {0: np.add, 1: np.multiply, 2: np.maximum, 3: np.minimum}  # HcclReduceOp
+_REDUCTIONS: dict[int, np.ufunc] = {0: np.add, 1: np.multiply, 2: np.maximum, 3: np.minimum}  # HcclReduceOp
 _TIMEOUTS = {"HCCL_CONNECT_TIMEOUT": (120, 120, 7200), "HCCL_EXEC_TIMEOUT": (1836, 0, 2**31 - 1)}  # default, range
 _FOR_EVER = 1e9
 _WORDS_BYTES = 96

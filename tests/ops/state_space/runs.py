@@ -18,7 +18,7 @@ def assert_close(actual, expected, tolerance=TOLERANCE):
 
 class Reference:
     def __init__(self, spec):
-        self.spec, self.module = spec, importlib.import_module(f"dragon_ms.ops.{spec.operator}.reference")
+        self.spec, self.module = spec, importlib.import_module(f"{type(spec).__module__}.reference")
 
     def forward(self, arguments):
         return as_tuple(self.module.forward(self.spec, *widened(arguments)))

@@ -165,8 +165,8 @@ _add("Clamp", "tensor scalar scalar out", NUMBERS, np.clip)
 _add("ClampTensor", "tensor tensor tensor out", NUMBERS, np.clip)
 _add("SWhere", "mask tensor tensor out", ALL, np.where)
 
-_COMPARISONS = {"Eq": np.equal, "Ne": np.not_equal, "Lt": np.less, "Le": np.less_equal, "Gt": np.greater}
-for _name, _compare in (_COMPARISONS | {"Ge": np.greater_equal}).items():
+_COMPARISONS: list[np.ufunc] = [np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal]
+for _name, _compare in zip(("Eq", "Ne", "Lt", "Le", "Gt", "Ge"), _COMPARISONS, strict=True):
     _add(f"{_name}Tensor", "tensor tensor out", ALL, _compare)
     _add(f"{_name}Scalar", "tensor scalar out", ALL, _compare)
 
