@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 import re
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import Any, NamedTuple
 
 _SUBGRAPH = re.compile(r"^subgraph @(?P<name>[^(\n]+)\((?P<parameters>.*)\) \{$", re.MULTILINE)
@@ -67,7 +68,7 @@ def read_graph(text: str) -> CompiledGraph:
             input_bytes += size
     walk = _Walk(graphs)
     results = walk.call(text.partition("# IR entry: @")[2].partition("\n")[0], [])
-    walk.keep(results, len(walk.operations))
+    walk.schedule(results)
     return CompiledGraph(parameters, walk.operations, input_bytes + walk.peak_bytes(), walk.buffers)
 
 
@@ -112,13 +113,36 @@ def _tensor_types(text: str) -> list[TensorType]:
     return types
 
 
-@dataclass
+@dataclass(eq=False)
 class Buffer:
-    """An intermediate value, with the places in `operations` of the one that makes it and the last that reads it."""
+    """An intermediate value, with the places in `operations` of the one that makes it and the last that reads it.
+
+    An operation that a device runs earlier than the dump has it gets a place between two others.
+    """
 
     bytes: int
-    first: int
-    last: int
+    first: float
+    last: float
+
+
+class _Launch(NamedTuple):
+    place: int
+    reads: list[Buffer]
+    makes: tuple[Buffer, ...]
+    made_bytes: int
+
+    @property
+    def read_bytes(self) -> int:
+        return sum(buffer.bytes for buffer in self.reads)
+
+    @property
+    def frees_memory(self) -> bool:
+        return 2 * self.made_bytes < self.read_bytes
+
+    @property
+    def keeps_size(self) -> bool:
+        """Such as an element-wise product or a narrowing cast."""
+        return self.made_bytes <= self.read_bytes <= 2 * self.made_bytes
 
 
 def _buffers_in(value: Any) -> Iterator[Buffer]:
@@ -142,6 +166,7 @@ class _Walk:
     graphs: dict[str, tuple[list[str], list[_Node]]]
     operations: list[Operation] = field(default_factory=list)
     buffers: list[Buffer] = field(default_factory=list)
+    launches: list[_Launch] = field(default_factory=list)
     calling: set[str] = field(default_factory=set)
 
     def call(self, graph: str, arguments: list[Any]) -> Any:
@@ -179,23 +204,46 @@ class _Walk:
         self.operations.append(node.operation)
         if name in _VIEWS:
             return operands[0]
-        # The dump puts off weight gradients to the end. A device runs them as soon as it can, and frees their operands.
-        if 2 * sum(tensor.bytes for tensor in node.operation.outputs) < sum(buffer.bytes for buffer in read):
-            now = max(buffer.first for buffer in read)
-        self.keep(tuple(read), now)
+        made = [tensor.bytes for tensor in node.operation.outputs]
+        results = () if name in _IN_PLACE else tuple(Buffer(size, now, now) for size in made)
+        self.launches.append(_Launch(now, read, results, sum(made)))
+        self.buffers += results
         if name in _IN_PLACE:
             return operands[0]
-        results = tuple(Buffer(tensor.bytes, now, now) for tensor in node.operation.outputs)
-        self.buffers += results
         return results[0] if len(results) == 1 else results
 
-    def keep(self, value: Any, until: int) -> None:
-        for buffer in _buffers_in(value):
-            buffer.last = max(buffer.last, until)
+    def schedule(self, results: Any) -> None:
+        """The dump puts off weight gradients to the end. A device runs each as soon as it can, and frees its operands.
+
+        So it does with the operations that serve only that gradient.
+        """
+        kept = list(_buffers_in(results))
+        readers = Counter(chain(kept, *(set(launch.reads) for launch in self.launches)))
+        makers = {launch.makes[0]: launch for launch in self.launches if len(launch.makes) == 1 and launch.keeps_size}
+        places: dict[int, float] = {}
+
+        def run_at(launch: _Launch, place: float) -> None:
+            places[launch.place] = place
+            for buffer in launch.makes:
+                buffer.first = buffer.last = place
+
+        for launch in (launch for launch in self.launches if launch.frees_memory):
+            group, ready = [launch], 0.0
+            for buffer in (buffer for member in group for buffer in set(member.reads)):
+                if readers[buffer] == 1 and buffer in makers:
+                    group.append(makers[buffer])
+                else:
+                    ready = max(ready, buffer.first)
+            for feeder in group[1:]:
+                run_at(feeder, min(feeder.place, ready + feeder.place / len(self.operations)))
+            run_at(launch, max(buffer.first for buffer in launch.reads))
+        for launch in self.launches:
+            for buffer in launch.reads:
+                buffer.last = max(buffer.last, places.get(launch.place, launch.place))
+        for buffer in kept:
+            buffer.last = len(self.operations)
 
     def peak_bytes(self) -> int:
-        changes = [0] * (len(self.operations) + 2)
-        for buffer in self.buffers:
-            changes[buffer.first] += buffer.bytes
-            changes[buffer.last + 1] -= buffer.bytes
-        return max(accumulate(changes))
+        made = [(buffer.first, False, buffer.bytes) for buffer in self.buffers]
+        freed = [(buffer.last, True, -buffer.bytes) for buffer in self.buffers]
+        return max(accumulate(change for _, _, change in sorted(made + freed)), default=0)

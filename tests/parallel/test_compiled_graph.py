@@ -61,3 +61,10 @@ def test_calls_and_closures_are_followed_and_a_value_lives_until_its_last_use():
 
 def test_an_operation_that_frees_memory_is_taken_to_run_as_soon_as_it_can():
     assert read_graph(DUMP.replace("RESULT", KIB)).peak_bytes == (1 + 10 + 1) * 1024
+
+
+def test_what_only_feeds_such_an_operation_runs_early_with_it():
+    fed = DUMP.replace("RESULT", KIB).replace("PrimFunc_Reshape", "PrimFunc_Cast")
+    assert read_graph(fed).peak_bytes == (1 + 10 + 10 + 1) * 1024  # one wide tensor and its cast at a time
+    last_wide = max(buffer.last for buffer in read_graph(fed).buffers if buffer.bytes == 10 * 1024)
+    assert last_wide < 2  # before the backward pass, which the dump begins with its third operation
