@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from dragon_ms.config.yaml_file import read_yaml, to_yaml
+from dragon_ms.config.loader.yaml_file import read_yaml, to_yaml
 
 REPOSITORY = Path(__file__).parents[1]
 # The environment of these tests stands in for the set-up, and `make test` runs one small file in place of this one.

@@ -12,7 +12,7 @@ import numpy as np
 
 from dragon_ms.checkpoint.records import Ancestor
 from dragon_ms.checkpoint.tensor_file import raw_bytes
-from dragon_ms.config.transfer import FROM_INTERFACE
+from dragon_ms.config.training.transfer import FROM_INTERFACE
 
 Lineage = tuple[Ancestor, ...]
 _NAME_BYTES = 8

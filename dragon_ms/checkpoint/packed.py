@@ -14,7 +14,7 @@ from pydantic import Field, ValidationError
 from dragon_ms.checkpoint.records import Record, Size, Sizes
 from dragon_ms.checkpoint.tensors import LazyTensor, TensorInfo
 from dragon_ms.config import Architecture, ModelSettings
-from dragon_ms.config.low_bit import WEIGHT_OF_TARGET
+from dragon_ms.config.model.low_bit import WEIGHT_OF_TARGET
 from dragon_ms.errors import CheckpointError
 from dragon_ms.model.low_bit.formats import quantised_weights
 from dragon_ms.model.low_bit.packed_weight import PackedWeight

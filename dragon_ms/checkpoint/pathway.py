@@ -13,7 +13,7 @@ from dragon_ms.checkpoint.tensor_file import open_tensors, write_tensors
 from dragon_ms.checkpoint.tensors import LazyTensor, TensorInfo, stored_whole
 from dragon_ms.checkpoint.torch_file import TORCH_SUFFIXES, read_torch, write_torch
 from dragon_ms.config import ModelSettings
-from dragon_ms.config.explain import validate
+from dragon_ms.config.loader.errors import validate
 from dragon_ms.data.file_kinds import PYTORCH, SAFETENSORS, kind_of
 from dragon_ms.durable import new_output
 from dragon_ms.errors import CheckpointError, ConfigError

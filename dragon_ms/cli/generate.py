@@ -80,8 +80,8 @@ def _generate(args: argparse.Namespace, settings: "GenerationSettings") -> None:
 
 
 def _settings(args: argparse.Namespace) -> "GenerationSettings":
-    from dragon_ms.config.explain import validate
     from dragon_ms.config.generation import GenerationSettings
+    from dragon_ms.config.loader.errors import validate
 
     if args.batch_size < 1:
         raise DragonError(f"--batch-size is {args.batch_size}, but must be at least 1.")

@@ -18,8 +18,8 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
 def on_device(args: argparse.Namespace) -> Iterator[None]:
     """Chooses the device. MindSpore turns Ctrl-C into SIGTERM, so that is turned back into an interrupt."""
     from dragon_ms import runtime
-    from dragon_ms.config.explain import validate
-    from dragon_ms.config.run import ContextSettings
+    from dragon_ms.config.loader.errors import validate
+    from dragon_ms.config.training.run import ContextSettings
 
     runtime.choose(validate(ContextSettings, {"device_target": args.device_target, "device_id": args.device_id}))
     with sigterm_interrupts():

@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from dragon_ms.config.yaml_file import to_yaml
+    from dragon_ms.config.loader.yaml_file import to_yaml
     from dragon_ms.parallel.layout import Layout
     from dragon_ms.parallel.recipes import Cluster, find_recipe, fit_recipe, recipe_files
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from dragon_ms import runtime
 from dragon_ms.config import load_config
-from dragon_ms.config.run import ContextSettings
+from dragon_ms.config.training.run import ContextSettings
 from dragon_ms.errors import ConfigError
 from dragon_ms.ops.ascend import suite, toolchain, trial
 from dragon_ms.ops.ascend.calls import Call

@@ -21,8 +21,8 @@ from pydantic import (
 
 from dragon_ms.config import dialects
 from dragon_ms.config.credentials import redacted
-from dragon_ms.config.paths import expand_home
-from dragon_ms.config.section import (
+from dragon_ms.config.loader.paths import expand_home
+from dragon_ms.config.loader.section import (
     BadKey,
     Count,
     Fraction,

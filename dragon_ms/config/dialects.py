@@ -6,7 +6,7 @@ A key is inert only if no value of it would change a result. A section names its
 from collections.abc import Mapping
 from typing import Any
 
-from dragon_ms.config.section import BadKey, Dialect, Refused
+from dragon_ms.config.loader.section import BadKey, Dialect, Refused
 
 _BY_EPOCH = Refused("a checkpoint by its epoch (name its step folder in the path)", ())
 _BIASES = Refused("biases")

@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field
 
 from dragon_ms.config import dialects
 from dragon_ms.config.data import TokenizerSettings
-from dragon_ms.config.section import Count, Natural, NonNegative, OptionalCount, Section, Seed, Text
+from dragon_ms.config.loader.section import Count, Natural, NonNegative, OptionalCount, Section, Seed, Text
 
 DEFAULT_MAX_TOKENS = 256
 

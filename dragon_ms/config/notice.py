@@ -6,10 +6,10 @@ Rules that span sections are here. A key that its own neighbours leave idle is i
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from dragon_ms.config.callbacks import ObsMonitor
-from dragon_ms.config.model import ModelSettings
-from dragon_ms.config.root import Config
-from dragon_ms.config.section import Section
+from dragon_ms.config.job import Config
+from dragon_ms.config.loader.section import Section
+from dragon_ms.config.model.bdh import ModelSettings
+from dragon_ms.config.training.callbacks import ObsMonitor
 
 _PIPELINE = "parallel.pipeline_config"
 _INTERLEAVE = "model.model_config.pp_interleave_num"

@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from dragon_ms.config import dialects
+from dragon_ms.config.loader.section import BadKey, Count, Natural, Section
 from dragon_ms.config.pipeline_cache import Communication, PipelineCache
-from dragon_ms.config.section import BadKey, Count, Natural, Section
 
 LayerCounts = bool | tuple[Natural, ...] | tuple[tuple[Natural, ...], ...]
 _MODE_OF_NUMBER = {0: "data_parallel", 1: "semi_auto_parallel", 2: "auto_parallel", 3: "hybrid_parallel"}

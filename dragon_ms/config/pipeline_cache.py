@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from dragon_ms.config.section import Count, Section, spelled
+from dragon_ms.config.loader.section import Count, Section, spelled
 
 Communication = Literal["activation_tensor", "block_residual_cache"]
 TransportDtype = Annotated[

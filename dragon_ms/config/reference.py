@@ -9,10 +9,10 @@ from typing import Any, Literal, get_args, get_origin
 from pydantic.fields import FieldInfo
 from pydantic_core import to_jsonable_python
 
-from dragon_ms.config.explain import sections_in
-from dragon_ms.config.root import Config
+from dragon_ms.config.job import Config
+from dragon_ms.config.loader.errors import sections_in
+from dragon_ms.config.loader.section import Section
 from dragon_ms.config.schema import schema_text
-from dragon_ms.config.section import Section
 
 _INTRODUCTION = """\
 # Settings reference

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING
 
 from pydantic import ValidationError
 
-from dragon_ms.config import combinations
-from dragon_ms.config.section import BadKey
+from dragon_ms.config.loader.section import BadKey
+from dragon_ms.config.model import combinations
 
 if TYPE_CHECKING:
-    from dragon_ms.config.root import Config
+    from dragon_ms.config.job import Config
 
 Problems = Iterator[tuple[str, str]]
 """Dotted keys, each with what is wrong."""

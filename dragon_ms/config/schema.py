@@ -6,8 +6,8 @@ from typing import Any
 
 from pydantic.json_schema import GenerateJsonSchema
 
-from dragon_ms.config.root import Config
-from dragon_ms.config.section import Section, Spellings
+from dragon_ms.config.job import Config
+from dragon_ms.config.loader.section import Section, Spellings
 
 Schema = dict[str, Any]
 _SHORT_FORMS = {"string": "", "number": 1}

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import model_validator
 
-from dragon_ms.config.section import BadKey, Count, Natural, OptionalPath, Section, spelled
+from dragon_ms.config.loader.section import BadKey, Count, Natural, OptionalPath, Section, spelled
 from dragon_ms.errors import ConfigError
 
 _SPECIAL_ID_KEYS = ("bos_id", "eos_id", "pad_id", "unk_id")

@@ -19,7 +19,7 @@ import numpy as np
 import platformdirs
 from filelock import FileLock
 
-from dragon_ms.config.paths import expand_home
+from dragon_ms.config.loader.paths import expand_home
 from dragon_ms.data.mapped import map_array
 from dragon_ms.durable import staged
 from dragon_ms.errors import DataError

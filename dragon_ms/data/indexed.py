@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
-from dragon_ms.config.paths import expand_home
+from dragon_ms.config.loader.paths import expand_home
 from dragon_ms.data.cache import Cache, file_stamp
 from dragon_ms.data.mapped import map_bytes
 from dragon_ms.errors import DataError

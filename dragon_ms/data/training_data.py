@@ -16,7 +16,7 @@ from dragon_ms.config.data import (
     TextDataLoader,
     TokenizerSettings,
 )
-from dragon_ms.config.explain import validate
+from dragon_ms.config.loader.errors import validate
 from dragon_ms.data.batches import TrainBatches, ValidationBatches
 from dragon_ms.data.cache import Cache, digest
 from dragon_ms.data.corpus_vocabulary import corpus_tokenizer

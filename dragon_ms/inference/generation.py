@@ -11,8 +11,8 @@ import numpy as np
 
 from dragon_ms.checkpoint import StoredModel, open_model
 from dragon_ms.config import Architecture, ModelSettings
-from dragon_ms.config.explain import validate
 from dragon_ms.config.generation import ContextStrategy, GenerationSettings
+from dragon_ms.config.loader.errors import validate
 from dragon_ms.data import PretokenizedTokenizer, Tokenizer, build_tokenizer
 from dragon_ms.errors import DataError, DragonError
 from dragon_ms.inference.decoding import Window, continue_rows

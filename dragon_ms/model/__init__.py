@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from dragon_ms.config.architecture import Architecture
-from dragon_ms.config.model import ModelSettings
-from dragon_ms.config.transformer import TransformerSettings
+from dragon_ms.config.model.architecture import Architecture
+from dragon_ms.config.model.bdh import ModelSettings
+from dragon_ms.config.model.transformer import TransformerSettings
 
 if TYPE_CHECKING:
     from dragon_ms.model.language_model import LanguageModel

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from mindspore import Tensor, nn
 
-from dragon_ms.config.model import ModelSettings
+from dragon_ms.config.model.bdh import ModelSettings
 from dragon_ms.model.block import Block
 from dragon_ms.model.connectors import spec as connectors
 from dragon_ms.model.ends import Embedding, Head

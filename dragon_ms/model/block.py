@@ -5,7 +5,7 @@ from functools import partial
 
 from mindspore import Parameter, Tensor, nn, ops
 
-from dragon_ms.config.model import ModelSettings
+from dragon_ms.config.model.bdh import ModelSettings
 from dragon_ms.model.draws import firing_thresholds
 from dragon_ms.model.low_bit.layer import build_operator
 from dragon_ms.model.low_bit.rho import adapt_memory

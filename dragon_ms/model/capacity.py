@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 
 from dragon_ms.config import Architecture, Config
-from dragon_ms.config.run import ContextSettings
+from dragon_ms.config.training.run import ContextSettings
 from dragon_ms.errors import ConfigError
 from dragon_ms.model.state import named_state_specs
 from dragon_ms.model.weights import parameter_count

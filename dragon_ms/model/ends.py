@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 from mindspore import Parameter, Tensor, nn, ops
 
-from dragon_ms.config.architecture import Architecture
-from dragon_ms.config.model import ModelSettings
+from dragon_ms.config.model.architecture import Architecture
+from dragon_ms.config.model.bdh import ModelSettings
 from dragon_ms.model.norm import Norm
 from dragon_ms.ops.axes import over
 from dragon_ms.ops.backends import Backends

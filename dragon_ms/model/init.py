@@ -5,7 +5,7 @@ import zlib
 import numpy as np
 from numpy.typing import NDArray
 
-from dragon_ms.config.architecture import Architecture
+from dragon_ms.config.model.architecture import Architecture
 from dragon_ms.model.weights import weight_specs
 
 

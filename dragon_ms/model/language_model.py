@@ -10,7 +10,7 @@ from mindspore.common.initializer import initializer
 from mindspore.nn.utils import no_init_parameters
 from numpy.typing import NDArray
 
-from dragon_ms.config.architecture import Architecture
+from dragon_ms.config.model.architecture import Architecture
 from dragon_ms.errors import DragonError
 from dragon_ms.model.declarations import WeightSpec
 from dragon_ms.model.memories.base import LayerState

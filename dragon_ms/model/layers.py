@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from mindspore import Parameter, nn
 
-from dragon_ms.config.model import ModelSettings
+from dragon_ms.config.model.bdh import ModelSettings
 from dragon_ms.model.block import Block
 from dragon_ms.model.connectors.attention_residual import AttentionResidualLayer
 from dragon_ms.model.connectors.mhc import HyperConnectedLayer

@@ -3,8 +3,8 @@
 from functools import singledispatch
 from typing import Any
 
-from dragon_ms.config.architecture import Architecture
-from dragon_ms.config.model import ModelSettings
+from dragon_ms.config.model.architecture import Architecture
+from dragon_ms.config.model.bdh import ModelSettings
 from dragon_ms.model.declarations import StateSpec
 from dragon_ms.model.state import layer_state_specs
 from dragon_ms.model.transformer import spec as transformer

@@ -4,7 +4,7 @@ import math
 from functools import partial, singledispatch
 from typing import Any
 
-from dragon_ms.config.transformer import TransformerSettings
+from dragon_ms.config.model.transformer import TransformerSettings
 
 _WIDTH, _VOCABULARY, _NEURONS = 16, 32, 16
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dragon_ms.config.model import ModelSettings
+from dragon_ms.config.model.bdh import ModelSettings
 from dragon_ms.errors import DragonError
 from dragon_ms.model.draws import firing_thresholds
 from dragon_ms.model.memories.linear_attention_spec import operator_spec

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import mindspore as ms
 from mindspore import Parameter, Tensor, nn, ops
 
-from dragon_ms.config.model import ModelSettings
+from dragon_ms.config.model.bdh import ModelSettings
 from dragon_ms.ops.axes import over
 from dragon_ms.ops.backends import Backends
 from dragon_ms.ops.norm import NormSpec

@@ -6,8 +6,8 @@ from dataclasses import replace
 from functools import singledispatch
 from typing import Any, NamedTuple
 
-from dragon_ms.config.architecture import Architecture
-from dragon_ms.config.model import ModelSettings
+from dragon_ms.config.model.architecture import Architecture
+from dragon_ms.config.model.bdh import ModelSettings
 from dragon_ms.errors import DragonError
 from dragon_ms.model.declarations import StateSpec
 from dragon_ms.model.low_bit.rho_spec import stored_specs

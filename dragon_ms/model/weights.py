@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from dragon_ms.config.architecture import Architecture
-from dragon_ms.config.model import ModelSettings
+from dragon_ms.config.model.architecture import Architecture
+from dragon_ms.config.model.bdh import ModelSettings
 from dragon_ms.errors import CheckpointError, ConfigError
 from dragon_ms.model import draws
 from dragon_ms.model.connectors import spec as connectors

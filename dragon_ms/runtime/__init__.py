@@ -5,7 +5,7 @@ import sys
 from importlib import import_module
 from typing import Any
 
-from dragon_ms.config.run import ContextSettings
+from dragon_ms.config.training.run import ContextSettings
 from dragon_ms.errors import ConfigError
 from dragon_ms.runtime.child import cause_of
 from dragon_ms.runtime.device import INSTEAD, NEEDS, Device, find_device

@@ -10,7 +10,7 @@ from functools import cache, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from dragon_ms.config.run import ContextSettings
+from dragon_ms.config.training.run import ContextSettings
 from dragon_ms.errors import ConfigError
 from dragon_ms.runtime.child import ChildError, Task, run_child
 

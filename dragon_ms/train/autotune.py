@@ -8,8 +8,8 @@ from typing import Literal, NamedTuple
 from dragon_ms.checkpoint import together
 from dragon_ms.checkpoint.run_folder import log_file
 from dragon_ms.config import Config
-from dragon_ms.config.autotune import Autotune
 from dragon_ms.config.parallel import ParallelConfig
+from dragon_ms.config.training.autotune import Autotune
 from dragon_ms.errors import ConfigError
 from dragon_ms.parallel import World
 from dragon_ms.runtime.child import ChildError, MemoryLimitError, Task, run_child

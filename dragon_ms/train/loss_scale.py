@@ -1,6 +1,6 @@
 """Loss scaling, kept on the host: the scale is a factor on the loss weights, and the step divides by their sum."""
 
-from dragon_ms.config.optimization import LossScale
+from dragon_ms.config.training.optimization import LossScale
 
 
 class LossScaler:

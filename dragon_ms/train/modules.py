@@ -2,7 +2,7 @@
 
 from fnmatch import fnmatchcase
 
-from dragon_ms.config.rate_scales import Module
+from dragon_ms.config.training.rate_scales import Module
 
 ENDS: tuple[Module, ...] = ("embedding", "output_head")
 _PATTERNS: dict[Module, tuple[str, ...]] = {

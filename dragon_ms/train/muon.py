@@ -11,7 +11,7 @@ from typing import TypeVar
 import numpy as np
 from mindspore import Parameter, Tensor, nn, ops
 
-from dragon_ms.config.optimization import MuonSettings
+from dragon_ms.config.training.optimization import MuonSettings
 from dragon_ms.errors import ConfigError
 from dragon_ms.model.declarations import Shape, WeightSpec
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from typing import get_args
 
 from dragon_ms.config import Config
-from dragon_ms.config.rate_scales import Module, ModuleScale
-from dragon_ms.config.schedules import NoamSchedule, Schedule
-from dragon_ms.config.transfer import InitTransfer
+from dragon_ms.config.training.rate_scales import Module, ModuleScale
+from dragon_ms.config.training.schedules import NoamSchedule, Schedule
+from dragon_ms.config.training.transfer import InitTransfer
 from dragon_ms.errors import ConfigError
 from dragon_ms.model.weights import weight_specs
 from dragon_ms.train.modules import ENDS, module_of

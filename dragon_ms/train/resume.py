@@ -7,8 +7,8 @@ from typing import Any
 from dragon_ms.checkpoint import Checkpoint
 from dragon_ms.checkpoint.stored_model import model_of
 from dragon_ms.config import Architecture, Config
-from dragon_ms.config.section import flatten
-from dragon_ms.config.transfer import InitTransfer
+from dragon_ms.config.loader.section import flatten
+from dragon_ms.config.training.transfer import InitTransfer
 from dragon_ms.data import TrainingData
 from dragon_ms.errors import CheckpointError, ConfigError
 from dragon_ms.inference.evaluation import VALIDATION_KEY

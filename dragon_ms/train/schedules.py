@@ -8,8 +8,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from dragon_ms.config import schedules as kinds
-from dragon_ms.config.schedules import Schedule, WarmUpSchedule
+from dragon_ms.config.training import schedules as kinds
+from dragon_ms.config.training.schedules import Schedule, WarmUpSchedule
 
 
 def learning_rate(schedule: Schedule, step: int, run_steps: int) -> float:

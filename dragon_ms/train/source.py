@@ -9,7 +9,7 @@ from dragon_ms.checkpoint import StoredModel, open_model
 from dragon_ms.checkpoint.store import CHECKPOINT_FOLDER, TOKENIZER_FOLDER
 from dragon_ms.checkpoint.stored_model import tokenizer_of
 from dragon_ms.config import Config, parse_model_settings
-from dragon_ms.config.low_bit import inherited_quant
+from dragon_ms.config.model.low_bit import inherited_quant
 from dragon_ms.config.tokenizer import TokenizerSettings
 from dragon_ms.data import Tokenizer, load_tokenizer
 from dragon_ms.data.vocabulary import is_copy_of

@@ -10,8 +10,8 @@ from typing import Any
 from dragon_ms.checkpoint import Checkpoint, CheckpointStore, StoredModel
 from dragon_ms.checkpoint.run_folder import MANIFEST_FILE
 from dragon_ms.config import Config
-from dragon_ms.config.explain import validate
-from dragon_ms.config.transfer import InitTransfer
+from dragon_ms.config.loader.errors import validate
+from dragon_ms.config.training.transfer import InitTransfer
 from dragon_ms.errors import CheckpointError, ConfigError
 from dragon_ms.train.autotune import search_terms
 from dragon_ms.train.manifest import build_manifest

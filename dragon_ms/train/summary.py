@@ -4,8 +4,8 @@ import logging
 from collections import defaultdict
 
 from dragon_ms.config import Config
-from dragon_ms.config.run import ContextSettings
-from dragon_ms.config.transfer import InitTransfer
+from dragon_ms.config.training.run import ContextSettings
+from dragon_ms.config.training.transfer import InitTransfer
 from dragon_ms.model.flops import training_flops_per_token
 from dragon_ms.model.weights import parameter_count
 from dragon_ms.ops.backends import Backends

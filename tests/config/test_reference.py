@@ -6,9 +6,9 @@ import pytest
 from jsonschema import Draft202012Validator
 
 from dragon_ms.config import load_config
+from dragon_ms.config.loader.yaml_file import parse_yaml, read_yaml
 from dragon_ms.config.reference import generated_files
 from dragon_ms.config.schema import json_schema
-from dragon_ms.config.yaml_file import parse_yaml, read_yaml
 
 REPOSITORY = Path(__file__).parents[2]
 

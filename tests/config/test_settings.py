@@ -8,9 +8,9 @@ import pytest
 from pydantic import ValidationError
 
 from dragon_ms.config import Config, dump_config, load_config, parse_config, parse_model_settings
-from dragon_ms.config.explain import all_sections
-from dragon_ms.config.section import flatten
-from dragon_ms.config.yaml_file import read_yaml
+from dragon_ms.config.loader.errors import all_sections
+from dragon_ms.config.loader.section import flatten
+from dragon_ms.config.loader.yaml_file import read_yaml
 from dragon_ms.errors import ConfigError
 
 MODEL = "model.model_config"

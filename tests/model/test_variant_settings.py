@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from dragon_ms.config import parse_config, parse_model_settings
-from dragon_ms.config.combinations import CONFLICTS
+from dragon_ms.config.model.combinations import CONFLICTS
 from dragon_ms.errors import ConfigError
 from dragon_ms.model.connectors.history import History
 from dragon_ms.model.flops import forward_flops_per_token

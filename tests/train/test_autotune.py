@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from dragon_ms.config.autotune import Autotune
+from dragon_ms.config.training.autotune import Autotune
 from dragon_ms.train import autotune
 from dragon_ms.train.autotune import Probe, run_probe, search
 from tests.train.conftest import flags_of, interrupt_after

@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from dragon_ms.config.optimization import MuonSettings
+from dragon_ms.config.training.optimization import MuonSettings
 from dragon_ms.model.weights import weight_specs
 from dragon_ms.train.rates import Rates
 from tests.train.conftest import flags_of

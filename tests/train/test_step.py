@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from dragon_ms.config.optimization import LossScale
+from dragon_ms.config.training.optimization import LossScale
 from dragon_ms.model.weights import weight_specs
 from dragon_ms.train.loss_scale import LossScaler
 from tests.model.test_golden import EXPECTED, PATHWAY, pathway_weights

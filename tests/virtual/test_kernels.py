@@ -15,7 +15,7 @@ pytest.importorskip("triton.backends.ascend", reason=interpreter_missing())
 import dragon_ms
 from dragon_ms import runtime
 from dragon_ms.config import parse_config
-from dragon_ms.config.run import ContextSettings
+from dragon_ms.config.training.run import ContextSettings
 from dragon_ms.model.init import initial_weights
 from dragon_ms.ops.ascend import runner, trial
 from dragon_ms.ops.ascend.autotune import Untried

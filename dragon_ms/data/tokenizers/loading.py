@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from dragon_ms.config.paths import expand_home
+from dragon_ms.config.loader.paths import expand_home
 from dragon_ms.data.file_kinds import JSON, SENTENCEPIECE, kind_of
 from dragon_ms.data.tokenizers import pretrained
 from dragon_ms.data.tokenizers.base import DESCRIPTOR_FILE, ROLES, SpecialIds, SubwordTokenizer, Tokenizer

@@ -7,7 +7,7 @@ import mindspore as ms
 import numpy as np
 from mindspore import Parameter, Tensor, nn, ops
 
-from dragon_ms.config.model import ModelSettings
+from dragon_ms.config.model.bdh import ModelSettings
 from dragon_ms.model.connectors.dropout import StreamDropout
 from dragon_ms.model.connectors.history import History, entries, parts_of
 from dragon_ms.model.connectors.spec import depth_attention

@@ -1,6 +1,6 @@
 from mindspore import Tensor, nn
 
-from dragon_ms.config.model import ModelSettings
+from dragon_ms.config.model.bdh import ModelSettings
 from dragon_ms.ops.dropout import neuron_keys
 from dragon_ms.ops.gate_decode.plain import KeyedDropout
 

@@ -7,7 +7,7 @@ Entry 0 of the history is the embedding, and entry i is what layer i - 1 added t
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from dragon_ms.config.connectors import AttentionResidual, BlockAttentionResidual, DepthAttention
+from dragon_ms.config.model.connectors import AttentionResidual, BlockAttentionResidual, DepthAttention
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 import mindspore as ms
 from mindspore import Parameter, Tensor, nn, ops
 
-from dragon_ms.config.connectors import HyperConnections
-from dragon_ms.config.model import ModelSettings
+from dragon_ms.config.model.bdh import ModelSettings
+from dragon_ms.config.model.connectors import HyperConnections
 from dragon_ms.model.connectors.dropout import StreamDropout
 from dragon_ms.model.memories.base import LayerState
 from dragon_ms.model.norm import Norm

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from dragon_ms.config.connectors import BlockAttentionResidual, DepthAttention
-from dragon_ms.config.model import ModelSettings
+from dragon_ms.config.model.bdh import ModelSettings
+from dragon_ms.config.model.connectors import BlockAttentionResidual, DepthAttention
 from dragon_ms.model.connectors.history import History
 from dragon_ms.model.declarations import WeightSpec, filled
 

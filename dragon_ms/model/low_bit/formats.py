@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from dragon_ms.config.low_bit import UNQUANTISED, WEIGHT_OF_TARGET, Quant
+from dragon_ms.config.model.low_bit import UNQUANTISED, WEIGHT_OF_TARGET, Quant
 from dragon_ms.ops.low_bit import ACTIVATION_LEVELS, FLOAT_BITS, SAVED_BITS, WEIGHT_BITS, Formats
 
 Runtime = Literal[

@@ -7,7 +7,7 @@ from typing import Any
 import mindspore as ms
 from mindspore import Parameter, Tensor, nn, ops
 
-from dragon_ms.config.low_bit import Quant
+from dragon_ms.config.model.low_bit import Quant
 from dragon_ms.model.low_bit.formats import product_formats, quantised_weights, scale_name
 from dragon_ms.ops.backends import Backends
 from dragon_ms.ops.encode import EncodeSpec

@@ -8,7 +8,7 @@ import numpy as np
 from mindspore import Parameter, Tensor
 from numpy.typing import NDArray
 
-from dragon_ms.config.model import ModelSettings
+from dragon_ms.config.model.bdh import ModelSettings
 from dragon_ms.model.bdh import BDH
 from dragon_ms.model.declarations import WeightSpec
 from dragon_ms.model.low_bit.formats import Runtime, quantised_weights, runtime_of, scale_name

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from dragon_ms.config import Architecture, Config, ModelSettings
-from dragon_ms.config.low_bit import Rho, kernels_allowed
+from dragon_ms.config.model.low_bit import Rho, kernels_allowed
 from dragon_ms.model.low_bit.formats import product_formats, quantised_weights, runtime_of
 from dragon_ms.model.state import block_state_specs
 from dragon_ms.native import instruction_sets

@@ -4,8 +4,8 @@ import mindspore as ms
 import numpy as np
 from mindspore import Tensor, nn, ops
 
-from dragon_ms.config.low_bit import RHO_BLOCK
-from dragon_ms.config.model import ModelSettings
+from dragon_ms.config.model.bdh import ModelSettings
+from dragon_ms.config.model.low_bit import RHO_BLOCK
 from dragon_ms.model.declarations import StateSpec
 from dragon_ms.model.low_bit.rho_spec import COMPRESSED_BITS
 from dragon_ms.model.memories.base import LayerState

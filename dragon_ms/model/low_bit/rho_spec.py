@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 
-from dragon_ms.config.low_bit import RHO_BLOCK, Rho
+from dragon_ms.config.model.low_bit import RHO_BLOCK, Rho
 from dragon_ms.errors import ConfigError
 from dragon_ms.model.declarations import StateSpec
 

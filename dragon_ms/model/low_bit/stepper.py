@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dragon_ms.config.model import ModelSettings
+from dragon_ms.config.model.bdh import ModelSettings
 from dragon_ms.model.low_bit.formats import product_formats, scale_name
 from dragon_ms.model.native_stepper import Arrays, NativeStepper
 from dragon_ms.model.state import State

@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Protocol, cast
 
-from dragon_ms.config.model import ModelSettings
+from dragon_ms.config.model.bdh import ModelSettings
 from dragon_ms.model.declarations import StateSpec, WeightSpec
 
 if TYPE_CHECKING:

@@ -3,7 +3,7 @@ from collections.abc import Mapping
 import mindspore as ms
 from mindspore import Parameter, Tensor, ops
 
-from dragon_ms.config.model import ModelSettings
+from dragon_ms.config.model.bdh import ModelSettings
 from dragon_ms.model.memories.base import LayerState, Memory
 from dragon_ms.model.memories.linear_attention_spec import operator_spec
 from dragon_ms.model.variants.fanout import FirstNeurons

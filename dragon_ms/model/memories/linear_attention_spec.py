@@ -3,7 +3,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from dragon_ms.config.model import ModelSettings
+from dragon_ms.config.model.bdh import ModelSettings
 from dragon_ms.model.declarations import StateSpec, WeightSpec
 from dragon_ms.ops.linear_attention import LinearAttentionSpec
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import mindspore as ms
 from mindspore import Parameter, Tensor, nn, ops
 
-from dragon_ms.config.model import ModelSettings
+from dragon_ms.config.model.bdh import ModelSettings
 from dragon_ms.model.memories.base import LayerState, Memory
 from dragon_ms.model.memories.mamba_spec import Sizes
 from dragon_ms.model.state import state_specs

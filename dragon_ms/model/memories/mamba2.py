@@ -2,7 +2,7 @@ from collections.abc import Mapping
 
 from mindspore import Parameter, Tensor, ops
 
-from dragon_ms.config.model import ModelSettings
+from dragon_ms.config.model.bdh import ModelSettings
 from dragon_ms.model.memories.base import LayerState
 from dragon_ms.model.memories.mamba import TOKENS, Convolution, Mamba, dual_spec
 from dragon_ms.model.memories.mamba2_spec import conv_channels

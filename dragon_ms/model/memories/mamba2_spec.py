@@ -1,6 +1,6 @@
 import numpy as np
 
-from dragon_ms.config.model import ModelSettings
+from dragon_ms.config.model.bdh import ModelSettings
 from dragon_ms.model.declarations import StateSpec, WeightSpec
 from dragon_ms.model.memories import mamba_spec as common
 from dragon_ms.model.memories.mamba_spec import Sizes, constant

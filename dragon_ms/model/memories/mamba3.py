@@ -4,7 +4,7 @@ from collections.abc import Mapping
 import mindspore as ms
 from mindspore import Parameter, Tensor, nn, ops
 
-from dragon_ms.config.model import ModelSettings
+from dragon_ms.config.model.bdh import ModelSettings
 from dragon_ms.model.memories.base import LayerState
 from dragon_ms.model.memories.mamba import TOKENS, Mamba, dual_spec
 from dragon_ms.model.memories.mamba3_spec import control_widths

@@ -2,7 +2,7 @@ from collections.abc import Mapping
 
 from mindspore import Parameter, Tensor, ops
 
-from dragon_ms.config.model import ModelSettings
+from dragon_ms.config.model.bdh import ModelSettings
 from dragon_ms.model.memories.base import LayerState, Memory
 from dragon_ms.model.variants.fanout import FirstNeurons
 from dragon_ms.ops.axes import over

@@ -1,7 +1,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from dragon_ms.config.model import ModelSettings
+from dragon_ms.config.model.bdh import ModelSettings
 from dragon_ms.model.declarations import StateSpec, WeightSpec
 
 

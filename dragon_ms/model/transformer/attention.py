@@ -7,7 +7,7 @@ import mindspore as ms
 import numpy as np
 from mindspore import Parameter, Tensor, nn, ops
 
-from dragon_ms.config.transformer import TransformerSettings
+from dragon_ms.config.model.transformer import TransformerSettings
 from dragon_ms.model.memories.base import LayerState
 from dragon_ms.ops.axes import over
 from dragon_ms.ops.linear_attention.rotation import Angles

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from dragon_ms.config.transformer import TransformerSettings
+from dragon_ms.config.model.transformer import TransformerSettings
 from dragon_ms.model.declarations import Shape, StateSpec, WeightSpec, filled
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import mindspore as ms
 from mindspore import Parameter, Tensor, nn, ops
 
-from dragon_ms.config.transformer import TransformerSettings
+from dragon_ms.config.model.transformer import TransformerSettings
 from dragon_ms.model.ends import Head
 from dragon_ms.model.language_model import LanguageModel
 from dragon_ms.model.memories.base import LayerState

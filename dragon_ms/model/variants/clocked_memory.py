@@ -1,7 +1,7 @@
 import mindspore as ms
 from mindspore import Tensor, nn, ops
 
-from dragon_ms.config.model import ModelSettings
+from dragon_ms.config.model.bdh import ModelSettings
 from dragon_ms.model.block import Block
 from dragon_ms.model.memories.base import LayerState
 from dragon_ms.model.row_ops import joining

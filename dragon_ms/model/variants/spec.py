@@ -1,6 +1,6 @@
 """The state of the extra memories, in the order in which it follows the sequence memory's."""
 
-from dragon_ms.config.model import ModelSettings
+from dragon_ms.config.model.bdh import ModelSettings
 from dragon_ms.errors import ConfigError
 from dragon_ms.model.declarations import StateSpec
 

@@ -1,7 +1,7 @@
 from mindspore import Tensor, nn, ops
 
-from dragon_ms.config.model import ModelSettings
-from dragon_ms.config.variants import SummaryMemory
+from dragon_ms.config.model.bdh import ModelSettings
+from dragon_ms.config.model.variants import SummaryMemory
 from dragon_ms.model.memories.base import LayerState
 from dragon_ms.model.row_ops import RowOps, joining
 from dragon_ms.model.variants.spec import summary_state, trigger_of

@@ -4,7 +4,7 @@ from typing import Any
 import mindspore as ms
 from mindspore import Parameter, Tensor, ops
 
-from dragon_ms.config.model import ModelSettings
+from dragon_ms.config.model.bdh import ModelSettings
 from dragon_ms.model.block import Block
 from dragon_ms.model.draws import firing_thresholds
 from dragon_ms.model.memories import cell_of

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from dragon_ms import runtime
-from dragon_ms.config.run import ContextSettings
+from dragon_ms.config.training.run import ContextSettings
 from dragon_ms.ops.ascend import trial
 from dragon_ms.ops.ascend.calls import Piece
 from dragon_ms.ops.ascend.trial import Outcome

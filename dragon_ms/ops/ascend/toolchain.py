@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib.metadata
 import re
 
-from dragon_ms.config.run import ContextSettings
+from dragon_ms.config.training.run import ContextSettings
 
 LAUNCHER_VERSION = (3, 2, 1)  # the first triton-ascend that launches from MindSpore, and the one that we follow
 MINDSPORE_VERSION = (2, 9)  # whose private `_ms_pyfunc` the launcher uses

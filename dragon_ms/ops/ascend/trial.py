@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from dragon_ms import runtime
-from dragon_ms.config.run import ContextSettings
+from dragon_ms.config.training.run import ContextSettings
 from dragon_ms.errors import DragonError
 from dragon_ms.ops.ascend.calls import Call
 from dragon_ms.ops.ascend.cases import Case, worst_error

@@ -10,7 +10,7 @@ from mindformers.tools.register import MindFormerModuleType, MindFormerRegister
 from mindspore import Parameter, Tensor, ops
 
 from dragon_ms.config import ModelSettings, parse_model_settings
-from dragon_ms.config.explain import validate
+from dragon_ms.config.loader.errors import validate
 from dragon_ms.errors import ConfigError
 from dragon_ms.model import build_model
 from dragon_ms.model.loss import LanguageLoss

@@ -17,7 +17,7 @@ import numpy as np
 
 from dragon_ms.checkpoint import open_checkpoint
 from dragon_ms.config import Config, parse_config
-from dragon_ms.config.run import ContextSettings
+from dragon_ms.config.training.run import ContextSettings
 from dragon_ms.errors import ConfigError
 from dragon_ms.model.capacity import machine_bytes
 from dragon_ms.model.miniature import miniature

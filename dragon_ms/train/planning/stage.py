@@ -10,7 +10,7 @@ from pathlib import Path
 
 from dragon_ms import runtime
 from dragon_ms.config import Config
-from dragon_ms.config.run import ContextSettings
+from dragon_ms.config.training.run import ContextSettings
 from dragon_ms.ops.backends import Backends
 from dragon_ms.parallel import World
 from dragon_ms.parallel.compiled_graph import CompiledGraph, Operation, read_graph

@@ -11,7 +11,7 @@ from dataclasses import asdict
 import pytest
 
 from dragon_ms import runtime
-from dragon_ms.config.run import ContextSettings
+from dragon_ms.config.training.run import ContextSettings
 from dragon_ms.errors import ConfigError
 from dragon_ms.ops.ascend import toolchain, trial
 from dragon_ms.ops.ascend.autotune import Autotuner

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any, Literal, cast
 from pydantic import Field, model_validator
 
 from dragon_ms.config import dialects
-from dragon_ms.config.section import BadKey, Section
+from dragon_ms.config.loader.section import BadKey, Section
 
 if TYPE_CHECKING:
-    from dragon_ms.config.model import ModelSettings
-    from dragon_ms.config.root import Config
+    from dragon_ms.config.job import Config
+    from dragon_ms.config.model.bdh import ModelSettings
 
 WeightFormat = Literal["fp16", "int8", "sign1", "ternary158", "packed2"]
 ActivationFormat = Literal["fp16", "int8", "int4_exp", "uint8_pos_exp"]

@@ -10,12 +10,12 @@ from typing import Any, get_args
 from pydantic import SecretStr, TypeAdapter, ValidationError
 from pydantic.fields import FieldInfo
 
-from dragon_ms.config.architecture import Architecture
-from dragon_ms.config.explain import KeyPath, all_sections, own_names
-from dragon_ms.config.model import ModelSettings, architecture_of
-from dragon_ms.config.paths import expand_home
-from dragon_ms.config.root import Config
-from dragon_ms.config.yaml_file import Document, parse_yaml, read_yaml
+from dragon_ms.config.job import Config
+from dragon_ms.config.loader.errors import KeyPath, all_sections, own_names
+from dragon_ms.config.loader.paths import expand_home
+from dragon_ms.config.loader.yaml_file import Document, parse_yaml, read_yaml
+from dragon_ms.config.model.architecture import Architecture
+from dragon_ms.config.model.bdh import ModelSettings, architecture_of
 from dragon_ms.errors import ConfigError
 
 MAX_FILES = 64

@@ -6,7 +6,7 @@ from typing import Annotated
 from pydantic import AfterValidator, model_validator
 
 from dragon_ms.config import dialects
-from dragon_ms.config.section import BadKey, Count, Natural, Positive, Section
+from dragon_ms.config.loader.section import BadKey, Count, Natural, Positive, Section
 
 Rate = Annotated[Positive, AfterValidator(lambda value: max(value, 1e-6))]
 

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from dragon_ms.config.section import Count, Fraction, NonNegative, Positive, Section
+from dragon_ms.config.loader.section import Count, Fraction, NonNegative, Positive, Section
 
 Rate = Annotated[float, Field(gt=0, lt=1)]
 

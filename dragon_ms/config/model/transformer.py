@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Annotated, Literal
 from pydantic import BeforeValidator, Field, model_validator
 
 from dragon_ms.config import dialects
-from dragon_ms.config.architecture import Architecture
-from dragon_ms.config.section import BadKey, Count, Positive
+from dragon_ms.config.loader.section import BadKey, Count, Positive
+from dragon_ms.config.model.architecture import Architecture
 
 if TYPE_CHECKING:
-    from dragon_ms.config.root import Config
+    from dragon_ms.config.job import Config
 
 _UNIT_MULTIPLE = 16
 _TRUE = (True, "true", "True", "auto")  # the key changes no result, so no value of it is refused

@@ -7,8 +7,8 @@ from typing import Any, Literal
 from pydantic import Field, model_validator
 
 from dragon_ms.config import dialects
-from dragon_ms.config.section import BadKey, Count, Fraction, NonNegative, OptionalPath, Section
-from dragon_ms.config.switched import Switched
+from dragon_ms.config.loader.section import BadKey, Count, Fraction, NonNegative, OptionalPath, Section
+from dragon_ms.config.loader.switched import Switched
 
 
 def _with_off(table: Any, key: str) -> Any:

@@ -6,20 +6,21 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from dragon_ms.config import dialects, low_bit
-from dragon_ms.config.architecture import Architecture, LayerCount
-from dragon_ms.config.combinations import check_features
-from dragon_ms.config.connectors import AttentionResidual, BlockAttentionResidual, ConnectorName, HyperConnections
-from dragon_ms.config.initialization import Initialization, initialization_without_table
-from dragon_ms.config.low_bit import Quant, Rho
-from dragon_ms.config.mamba import KEYS_OF_MEMORY, MambaSettings
-from dragon_ms.config.section import BadKey, Count, NonNegative, Positive, Section, spelled
-from dragon_ms.config.transformer import TransformerSettings
-from dragon_ms.config.variants import ClockedSlowMemory, FanoutSchedule, SummaryMemory, YNeuronRecurrence
+from dragon_ms.config import dialects
+from dragon_ms.config.loader.section import BadKey, Count, NonNegative, Positive, Section, spelled
+from dragon_ms.config.model import low_bit
+from dragon_ms.config.model.architecture import Architecture, LayerCount
+from dragon_ms.config.model.combinations import check_features
+from dragon_ms.config.model.connectors import AttentionResidual, BlockAttentionResidual, ConnectorName, HyperConnections
+from dragon_ms.config.model.initialization import Initialization, initialization_without_table
+from dragon_ms.config.model.low_bit import Quant, Rho
+from dragon_ms.config.model.mamba import KEYS_OF_MEMORY, MambaSettings
+from dragon_ms.config.model.transformer import TransformerSettings
+from dragon_ms.config.model.variants import ClockedSlowMemory, FanoutSchedule, SummaryMemory, YNeuronRecurrence
 from dragon_ms.errors import ConfigError
 
 if TYPE_CHECKING:
-    from dragon_ms.config.root import Config
+    from dragon_ms.config.job import Config
 
 MemorySystem = Literal[
     "linear_attention",

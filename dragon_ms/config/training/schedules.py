@@ -6,8 +6,17 @@ from typing import Annotated, Literal
 from pydantic import Field, model_validator
 
 from dragon_ms.config import dialects
-from dragon_ms.config.optimization import OptimizerSettings
-from dragon_ms.config.section import BadKey, Count, Fraction, Natural, NonNegative, OptionalCount, Positive, Section
+from dragon_ms.config.loader.section import (
+    BadKey,
+    Count,
+    Fraction,
+    Natural,
+    NonNegative,
+    OptionalCount,
+    Positive,
+    Section,
+)
+from dragon_ms.config.training.optimization import OptimizerSettings
 
 
 class WarmUpSchedule(Section):

@@ -9,7 +9,7 @@ from typing import Any
 
 import yaml
 
-from dragon_ms.config.explain import KeyPath
+from dragon_ms.config.loader.errors import KeyPath
 from dragon_ms.errors import ConfigError
 
 MAX_BYTES = 1 << 20

@@ -6,8 +6,8 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, Field, model_validator
 
 from dragon_ms.config import dialects
-from dragon_ms.config.section import BadKey, Count, Natural, Positive
-from dragon_ms.config.variants import LayerFeature
+from dragon_ms.config.loader.section import BadKey, Count, Natural, Positive
+from dragon_ms.config.model.variants import LayerFeature
 
 ConnectorName = Literal["vanilla", "mhc", "attention_residual", "block_attention_residual"]
 DropoutRate = Annotated[float, Field(ge=0, lt=1)]

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from dragon_ms.config import dialects
-from dragon_ms.config.section import Count, NonNegative, OptionalCount, OptionalPath, Positive, Section
+from dragon_ms.config.loader.section import Count, NonNegative, OptionalCount, OptionalPath, Positive, Section
 
 
 class MFLossMonitor(Section, dialect=dialects.LOSS_MONITOR):

@@ -8,13 +8,13 @@ from typing import Annotated, Literal
 from pydantic import Field, field_validator, model_validator
 
 from dragon_ms.config import dialects
-from dragon_ms.config.autotune import Autotune
-from dragon_ms.config.continual_backprop import ContinualBackpropSettings
-from dragon_ms.config.gdpo import GdpoSettings
-from dragon_ms.config.model import SequenceKernel
-from dragon_ms.config.rate_scales import ModuleScale
-from dragon_ms.config.section import BadKey, Count, Natural, OptionalCount, Section, spelled
-from dragon_ms.config.transfer import InitTransfer
+from dragon_ms.config.loader.section import BadKey, Count, Natural, OptionalCount, Section, spelled
+from dragon_ms.config.model.bdh import SequenceKernel
+from dragon_ms.config.training.autotune import Autotune
+from dragon_ms.config.training.continual_backprop import ContinualBackpropSettings
+from dragon_ms.config.training.gdpo import GdpoSettings
+from dragon_ms.config.training.rate_scales import ModuleScale
+from dragon_ms.config.training.transfer import InitTransfer
 
 LaunchMode = Literal["fresh", "resume_exact_run", "resume_latest_checkpoint_if_present", "init_from_checkpoint"]
 DeviceTarget = Annotated[Literal["CPU", "GPU", "Ascend"], spelled(cpu="CPU", gpu="GPU", ascend="Ascend", NPU="Ascend")]

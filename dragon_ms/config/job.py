@@ -7,17 +7,17 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, model_validator
 
 from dragon_ms.config import dialects, rules
-from dragon_ms.config.architecture import Architecture
-from dragon_ms.config.callbacks import Callback, CheckpointMonitor, MFLossMonitor, TensorBoardSettings
 from dragon_ms.config.data import DatasetSettings, TokenizerSettings
-from dragon_ms.config.explain import validate
 from dragon_ms.config.generation import GenerationSettings
-from dragon_ms.config.model import ModelSection, SequenceKernel
-from dragon_ms.config.optimization import LossScale, OptimizerSettings, RunnerWrapper
+from dragon_ms.config.loader.errors import validate
+from dragon_ms.config.loader.section import Count, Natural, OptionalCount, OptionalPath, Section, Seed, Text, UserPath
+from dragon_ms.config.model.architecture import Architecture
+from dragon_ms.config.model.bdh import ModelSection, SequenceKernel
 from dragon_ms.config.parallel import ParallelConfig, ParallelSettings, RecomputeConfig
-from dragon_ms.config.run import ContextSettings, LaunchMode, RunnerConfig, TrainingSettings
-from dragon_ms.config.schedules import Schedule, default_schedule
-from dragon_ms.config.section import Count, Natural, OptionalCount, OptionalPath, Section, Seed, Text, UserPath
+from dragon_ms.config.training.callbacks import Callback, CheckpointMonitor, MFLossMonitor, TensorBoardSettings
+from dragon_ms.config.training.optimization import LossScale, OptimizerSettings, RunnerWrapper
+from dragon_ms.config.training.run import ContextSettings, LaunchMode, RunnerConfig, TrainingSettings
+from dragon_ms.config.training.schedules import Schedule, default_schedule
 
 _GPU_ONE_CHUNK = 2048
 _SAMPLES_IN_STREAM = 16

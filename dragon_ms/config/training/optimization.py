@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, model_validator
 
 from dragon_ms.config import dialects
-from dragon_ms.config.section import BadKey, Count, NonNegative, Positive, Section, spelled
+from dragon_ms.config.loader.section import BadKey, Count, NonNegative, Positive, Section, spelled
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
 OptimizerType = Annotated[

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, get_args
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from dragon_ms.config.section import BadKey, BadKeys, Section, SectionT, UnknownKey, flatten, nearest
+from dragon_ms.config.loader.section import BadKey, BadKeys, Section, SectionT, UnknownKey, flatten, nearest
 from dragon_ms.errors import ConfigError
 
 KeyPath = tuple[str, ...]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from dragon_ms.config.section import Section
+from dragon_ms.config.loader.section import Section
 
 
 class Switched(Section):

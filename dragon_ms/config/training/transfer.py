@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pydantic import model_validator
 
 from dragon_ms.config import dialects
-from dragon_ms.config.section import BadKey, Count, Fraction, Natural, OptionalPath, Section
+from dragon_ms.config.loader.section import BadKey, Count, Fraction, Natural, OptionalPath, Section
 
 FROM_INTERFACE = (
     "preserve_interface_input_embedding",

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import model_validator
 
-from dragon_ms.config.section import BadKey, Fraction, Positive, Section
+from dragon_ms.config.loader.section import BadKey, Fraction, Positive, Section
 
 Module = Literal[
     "embedding",

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, TypeVar
 from pydantic import Field
 
 from dragon_ms.config import dialects
-from dragon_ms.config.section import Count, Section, flatten, spelled
+from dragon_ms.config.loader.section import Count, Section, flatten, spelled
 
 if TYPE_CHECKING:
-    from dragon_ms.config.root import Config
+    from dragon_ms.config.job import Config
 
 ComputeDtype = Literal["float32", "bfloat16", "float16"]
 LayerCount = Annotated[Count, Field(le=4096)]  # layers are listed one by one before a model's size is known

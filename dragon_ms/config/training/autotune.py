@@ -2,8 +2,8 @@
 
 from pydantic import model_validator
 
-from dragon_ms.config.section import BadKey, Count, Natural
-from dragon_ms.config.switched import Switched
+from dragon_ms.config.loader.section import BadKey, Count, Natural
+from dragon_ms.config.loader.switched import Switched
 
 
 class Autotune(Switched):

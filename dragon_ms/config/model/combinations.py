@@ -3,10 +3,10 @@
 from collections.abc import Collection, Iterator
 from typing import TYPE_CHECKING
 
-from dragon_ms.config.section import BadKey
+from dragon_ms.config.loader.section import BadKey
 
 if TYPE_CHECKING:
-    from dragon_ms.config.root import Config
+    from dragon_ms.config.job import Config
 
 _NOT_DEFINED = "the model defines no order for the recurrence and a memory of windows"
 _LOOP = (

@@ -1,0 +1,1 @@
+"""The machinery that turns YAML into sections. It knows no setting by name."""

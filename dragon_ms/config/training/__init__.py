@@ -1,0 +1,1 @@
+"""The settings of a run: its device and length, its optimizer and schedule, its methods and callbacks."""
