@@ -16,7 +16,7 @@ import numpy as np
 from benchmarks.data_peer import load_helpers, mindformers_loader
 from dragon_ms.config import parse_config
 from dragon_ms.data import open_data
-from dragon_ms.data.indexed_writer import CorpusWriter
+from dragon_ms.data.megatron.indexed_writer import CorpusWriter
 
 SEQ_LENGTH, BATCH_SIZE, VOCAB_SIZE = 8192, 8, 50_000
 DOCUMENTS, MEAN_DOCUMENT = 50_000, 1000

@@ -31,7 +31,7 @@ import dragon_ms.train.run
 import dragon_ms.train.step  # noqa: F401 (imported before the forks)
 from dragon_ms.checkpoint import CheckpointStore, open_checkpoint
 from dragon_ms.cli.main import main as dragon
-from dragon_ms.train.metrics import METRICS_FILE, read_metrics
+from dragon_ms.run_folder.metrics import METRICS_FILE, read_metrics
 
 REPOSITORY = Path(__file__).parents[1]
 JOB = REPOSITORY / "configs/cpu/python_docs.yaml"

@@ -18,7 +18,7 @@ import dragon_ms
 from dragon_ms.config import Config
 from dragon_ms.model.flops import forward_flops_per_token
 from dragon_ms.model.weights import parameter_count
-from dragon_ms.train.metrics import read_metrics
+from dragon_ms.run_folder.metrics import read_metrics
 
 CONFIGS = Path(__file__).parents[1] / "configs"
 FIRING_RUN = {"runner_config": {"batch_size": 1, "max_steps": 300}, "eval_step_interval": 300}

@@ -8,7 +8,7 @@ from dragon_ms.checkpoint.lineage import as_json
 from dragon_ms.checkpoint.step_folder import Checkpoint, Part, seal, write_rank
 from dragon_ms.checkpoint.stored_model import StoredModel, check_tokenizer
 from dragon_ms.checkpoint.tensors import LazyTensor, Region, Shape, TensorInfo, box_of
-from dragon_ms.durable import new_output
+from dragon_ms.files.durable import new_output
 
 Placement = Callable[[str, Shape], Mapping[int, Region]]
 """For a tensor's name and whole shape: the region that each rank holds. Ranks that hold none are left out."""

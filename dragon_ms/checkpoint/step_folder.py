@@ -25,11 +25,11 @@ from dragon_ms.checkpoint.records import (
     run_checksum,
     write_record,
 )
-from dragon_ms.checkpoint.run_folder import TOKENIZER_FOLDER
 from dragon_ms.checkpoint.tensor_file import checksum, read_box, write_tensors
 from dragon_ms.checkpoint.tensors import LazyTensor, Piece, Shape, TensorInfo, TensorSet, tiles
-from dragon_ms.durable import copy_folder, sync, sync_tree
 from dragon_ms.errors import CheckpointError
+from dragon_ms.files.durable import copy_folder, sync, sync_tree
+from dragon_ms.run_folder.paths import TOKENIZER_FOLDER
 
 META_FILE = "meta.json"
 

@@ -21,7 +21,6 @@ import numpy as np
 
 from dragon_ms.checkpoint.ranks import Ranks, together
 from dragon_ms.checkpoint.records import Damaged, RankRecord, Unreadable, read_record, write_record
-from dragon_ms.checkpoint.run_folder import CHECKPOINT_FOLDER, TOKENIZER_FOLDER, RunFolder
 from dragon_ms.checkpoint.step_folder import (
     META_FILE,
     Checkpoint,
@@ -32,8 +31,9 @@ from dragon_ms.checkpoint.step_folder import (
     write_rank,
 )
 from dragon_ms.checkpoint.tensors import LazyTensor, Shard
-from dragon_ms.durable import publish, remove, sync, writing
 from dragon_ms.errors import CheckpointError
+from dragon_ms.files.durable import publish, remove, sync, writing
+from dragon_ms.run_folder.paths import CHECKPOINT_FOLDER, TOKENIZER_FOLDER, RunFolder
 
 logger = logging.getLogger(__name__)
 

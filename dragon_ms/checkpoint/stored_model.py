@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from dragon_ms.checkpoint.formats.packed import open_packed, pack_weights, packed_bits
 from dragon_ms.checkpoint.lineage import Lineage, from_weights
-from dragon_ms.checkpoint.packed import open_packed, pack_weights, packed_bits
 from dragon_ms.checkpoint.records import (
     FORMAT_VERSION,
     Damaged,
@@ -19,7 +19,6 @@ from dragon_ms.checkpoint.records import (
     read_record,
     write_record,
 )
-from dragon_ms.checkpoint.run_folder import TOKENIZER_FOLDER
 from dragon_ms.checkpoint.step_folder import (
     META_FILE,
     Checkpoint,
@@ -33,12 +32,13 @@ from dragon_ms.checkpoint.tensor_file import open_tensors, write_tensors
 from dragon_ms.checkpoint.tensors import Box, LazyTensor, TensorInfo, TensorSet, stored_whole
 from dragon_ms.config import Architecture, parse_model_settings
 from dragon_ms.config.loader.paths import expand_home
-from dragon_ms.data.file_kinds import not_a_model
 from dragon_ms.data.tokenizers import PretokenizedTokenizer, Tokenizer, load_tokenizer
-from dragon_ms.durable import new_output
 from dragon_ms.errors import CheckpointError, ConfigError, DataError
+from dragon_ms.files.durable import new_output
+from dragon_ms.files.kinds import not_a_model
 from dragon_ms.model.low_bit.packed_weight import PackedWeight
 from dragon_ms.model.weights import check_fit, weight_specs
+from dragon_ms.run_folder.paths import TOKENIZER_FOLDER
 
 WEIGHTS_FILE = "model.safetensors"
 SETTINGS_FILE = "model.json"

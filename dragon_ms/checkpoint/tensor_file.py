@@ -17,8 +17,8 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from dragon_ms.checkpoint.tensors import Box, LazyTensor, TensorInfo
-from dragon_ms.data.file_kinds import SAFETENSORS, kind_of
 from dragon_ms.errors import CheckpointError
+from dragon_ms.files.kinds import SAFETENSORS, kind_of
 
 CODE_OF_DTYPE = {
     **{"bool": "BOOL", "bfloat16": "BF16", "float16": "F16", "float32": "F32", "float64": "F64"},

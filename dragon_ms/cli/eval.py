@@ -49,7 +49,7 @@ def _text_flags_given(args: argparse.Namespace) -> list[str]:
 
 
 def _evaluate_text(stored: "StoredModel", args: argparse.Namespace) -> "Evaluation":
-    from dragon_ms.data.documents import read_chunks
+    from dragon_ms.data.ingest.documents import read_chunks
     from dragon_ms.inference.evaluation import evaluate_text
     from dragon_ms.inference.loading import tokenizer_of
 

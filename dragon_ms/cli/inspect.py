@@ -44,8 +44,10 @@ def _describe(path: Path) -> Description:
     from dragon_ms.checkpoint.step_folder import META_FILE
     from dragon_ms.checkpoint.stored_model import SETTINGS_FILE
     from dragon_ms.data import load_tokenizer
-    from dragon_ms.data.describe import describe_dataset, is_indexed_dataset
-    from dragon_ms.data.file_kinds import (
+    from dragon_ms.data.megatron.describe import describe_dataset, is_indexed_dataset
+    from dragon_ms.data.megatron.indexed import tokenizer_folder
+    from dragon_ms.data.tokenizers import TextLoss
+    from dragon_ms.files.kinds import (
         JSON,
         LFS_POINTER,
         MINDSPORE_WEIGHTS,
@@ -54,8 +56,6 @@ def _describe(path: Path) -> Description:
         kind_of,
         not_a_model,
     )
-    from dragon_ms.data.indexed import tokenizer_folder
-    from dragon_ms.data.tokenizers import TextLoss
     from dragon_ms.parallel.strategy_files import read_strategy, strategy_files
     from dragon_ms.parallel.strategy_report import describe_strategy
 

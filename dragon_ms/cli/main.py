@@ -13,8 +13,8 @@ import sys
 from collections.abc import Sequence
 
 from dragon_ms.errors import DragonError
+from dragon_ms.run_folder.streams import lossy, open_closed_streams
 from dragon_ms.train.stopping import end_with_msrun
-from dragon_ms.train.streams import lossy, open_closed_streams
 
 COMMANDS = {
     "train": "Run a YAML file's job: train, fine-tune, evaluate or predict",

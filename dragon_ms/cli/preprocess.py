@@ -16,7 +16,7 @@ from dragon_ms.cli.text_input import add_input_arguments, noting_idle_flags, rea
 from dragon_ms.errors import DataError, DragonError
 
 if TYPE_CHECKING:
-    from dragon_ms.data.preprocess import Tally
+    from dragon_ms.data.ingest.preprocess import Tally
     from dragon_ms.data.tokenizers import Tokenizer
 
 _BYTES_A_WORKER = 1 << 23  # less is done sooner than a process starts
@@ -44,11 +44,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from dragon_ms.data.documents import read_chunks
-    from dragon_ms.data.indexed import record_eod, tokenizer_folder
-    from dragon_ms.data.indexed_writer import CorpusWriter, dtype_for
-    from dragon_ms.data.preprocess import write_documents
-    from dragon_ms.data.vocabulary import store_vocabulary
+    from dragon_ms.data.ingest.documents import read_chunks
+    from dragon_ms.data.ingest.preprocess import write_documents
+    from dragon_ms.data.megatron.indexed import record_eod, tokenizer_folder
+    from dragon_ms.data.megatron.indexed_writer import CorpusWriter, dtype_for
+    from dragon_ms.data.tokenizers.vocabulary import store_vocabulary
 
     started = time.perf_counter()
     files, options, rules = read_input_arguments(args)
@@ -93,7 +93,7 @@ def _print_exceptions(tally: "Tally", has_markers: bool) -> None:
 
 
 def _output_prefix(given: str, inputs: list[Path]) -> Path:
-    from dragon_ms.data.indexed import strip_extension
+    from dragon_ms.data.megatron.indexed import strip_extension
 
     if os.path.basename(given) in ("", ".", ".."):
         raise DragonError(f"--output-prefix {given} is a folder; add a name, as in {os.path.join(given, 'corpus')}")

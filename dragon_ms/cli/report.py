@@ -31,7 +31,7 @@ def run(args: argparse.Namespace) -> None:
     from dragon_ms.analysis.page import render_page
     from dragon_ms.analysis.runs import read_runs
     from dragon_ms.config.loader.paths import expand_home
-    from dragon_ms.durable import write_whole
+    from dragon_ms.files.durable import write_whole
 
     if not args.text and (args.tokens or args.threshold is not None):
         raise DragonError("--tokens and --threshold are for the neurons, which need --text FILE")
@@ -48,7 +48,7 @@ def run(args: argparse.Namespace) -> None:
 
 def _read_opening(path: Path, tokens: int) -> str:
     from dragon_ms.config.loader.paths import expand_home
-    from dragon_ms.data.input_files import open_input
+    from dragon_ms.data.ingest.input_files import open_input
 
     with open_input(expand_home(path)) as file:
         if not (text := file.text(newline="").read(tokens * _CHARS_A_TOKEN)):

@@ -9,8 +9,8 @@ from dragon_ms.cli.argument_types import encoding, share
 from dragon_ms.errors import DragonError
 
 if TYPE_CHECKING:
-    from dragon_ms.data.documents import Chunk, DocumentRules
-    from dragon_ms.data.records import ReadOptions
+    from dragon_ms.data.ingest.documents import Chunk, DocumentRules
+    from dragon_ms.data.ingest.records import ReadOptions
 
 
 def add_input_arguments(parser: argparse.ArgumentParser, *, required: bool) -> None:
@@ -50,9 +50,9 @@ def _format(name: str) -> str:
 
 
 def read_input_arguments(args: argparse.Namespace) -> tuple[list[Path], "ReadOptions", "DocumentRules"]:
-    from dragon_ms.data.documents import DocumentRules
-    from dragon_ms.data.input_files import list_files
-    from dragon_ms.data.records import ReadOptions
+    from dragon_ms.data.ingest.documents import DocumentRules
+    from dragon_ms.data.ingest.input_files import list_files
+    from dragon_ms.data.ingest.records import ReadOptions
 
     options = ReadOptions(args.format, args.documents, args.encoding, args.normalize_newlines)
     rules = DocumentRules(tuple(args.json_keys), args.field_separator, skip_bad=args.skip_bad)
@@ -61,7 +61,7 @@ def read_input_arguments(args: argparse.Namespace) -> tuple[list[Path], "ReadOpt
 
 def noting_idle_flags(chunks: Iterable["Chunk"], args: argparse.Namespace) -> Iterator["Chunk"]:
     """Passes the chunks on, and refuses a flag that acts on none of them. A pipe's format shows only as it is read."""
-    from dragon_ms.data.input_files import format_of_name
+    from dragon_ms.data.ingest.input_files import format_of_name
 
     has_keys, formats = args.json_keys != ["text"], set()
     for chunk in chunks:

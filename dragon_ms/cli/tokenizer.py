@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from dragon_ms.data.tokenizers.loading import find_vocabulary
-    from dragon_ms.data.vocabulary import store_vocabulary
+    from dragon_ms.data.tokenizers.vocabulary import store_vocabulary
 
     if bool(args.input) == bool(args.config):
         raise DragonError("give either --input FILE... with --output PATH, or --config FILE")
@@ -57,8 +57,8 @@ def _prepare_job(args: argparse.Namespace) -> "Tokenizer":
 
 def _train(args: argparse.Namespace) -> "Tokenizer":
     from dragon_ms.config.data import TokenizerSettings
-    from dragon_ms.data.documents import read_chunks, read_texts
-    from dragon_ms.data.vocabulary import fit_tokenizer
+    from dragon_ms.data.ingest.documents import read_chunks, read_texts
+    from dragon_ms.data.tokenizers.vocabulary import fit_tokenizer
 
     kind, size = args.type or _DEFAULT_TYPE, args.vocab_size or _DEFAULT_SIZE
     if overrides := job_overrides(args):

@@ -10,9 +10,9 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from dragon_ms.data.cache import digest
 from dragon_ms.data.samples import Batch, Samples
 from dragon_ms.errors import DataError
+from dragon_ms.files.cache import digest
 
 Rows = Sequence[int] | np.ndarray | None
 """Rows of the global batch; None for all of them."""

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from dragon_ms.data.cache import Cache
 from dragon_ms.data.samples import Span
 from dragon_ms.errors import DataError
+from dragon_ms.files.cache import Cache
 
 _PASSAGES = 16
 _PASSAGE_TOKENS = 128

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dragon_ms.data.native_calls import native_function
+from dragon_ms.data.megatron.native_calls import native_function
 from dragon_ms.errors import DataError
 
 Batch = dict[str, np.ndarray]

@@ -18,19 +18,19 @@ from dragon_ms.config.data import (
 )
 from dragon_ms.config.loader.errors import validate
 from dragon_ms.data.batches import TrainBatches, ValidationBatches
-from dragon_ms.data.cache import Cache, digest
-from dragon_ms.data.corpus_vocabulary import corpus_tokenizer
 from dragon_ms.data.loader import LEAST_VALIDATION_TOKENS, PHASES, Loader, Phase
-from dragon_ms.data.megatron import MegatronLoader
+from dragon_ms.data.megatron.corpus_vocabulary import corpus_tokenizer
+from dragon_ms.data.megatron.loader import MegatronLoader
 from dragon_ms.data.mock import MockLoader
 from dragon_ms.data.overlap import check_held_out
 from dragon_ms.data.samples import SampleRules, Samples
-from dragon_ms.data.sources import open_source
-from dragon_ms.data.text import DEFAULT_TRAIN_SHARE, TextLoader
+from dragon_ms.data.text.loader import DEFAULT_TRAIN_SHARE, TextLoader
+from dragon_ms.data.text.sources import open_source
 from dragon_ms.data.tokenizers import PretokenizedTokenizer, Tokenizer
 from dragon_ms.data.tokenizers.byte import BYTES
-from dragon_ms.data.vocabulary import Vocabulary, check_compatible, open_vocabulary
+from dragon_ms.data.tokenizers.vocabulary import Vocabulary, check_compatible, open_vocabulary
 from dragon_ms.errors import ConfigError, DataError
+from dragon_ms.files.cache import Cache, digest
 
 logger = logging.getLogger(__name__)
 

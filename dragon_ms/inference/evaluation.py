@@ -11,15 +11,15 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from dragon_ms.checkpoint import StoredModel
-from dragon_ms.checkpoint.run_folder import CONFIG_FILE
 from dragon_ms.config import Config, load_config
 from dragon_ms.data import Batch, Tokenizer, open_validation
 from dragon_ms.data.batches import ValidationBatches
-from dragon_ms.data.documents import Chunk, DocumentRules, encode_chunk
+from dragon_ms.data.ingest.documents import Chunk, DocumentRules, encode_chunk
 from dragon_ms.data.tokenizers import TextLoss
 from dragon_ms.data.tokenizers.text_loss import MAX_TEXT_LOSS
 from dragon_ms.errors import DataError, DragonError
 from dragon_ms.inference.loading import instantiate, tokenizer_of
+from dragon_ms.run_folder.paths import CONFIG_FILE
 
 if TYPE_CHECKING:
     from dragon_ms.inference.scoring import Scorer

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from dragon_ms.checkpoint.protobuf import messages
+from dragon_ms.checkpoint.formats.protobuf import messages
 from dragon_ms.checkpoint.tensors import Region, Shape
-from dragon_ms.data.file_kinds import JSON, kind_of
 from dragon_ms.errors import CheckpointError
+from dragon_ms.files.kinds import JSON, kind_of
 
 SHAPES_FILE = "shapes.jsonl"
 """The parameters' whole shapes, which MindSpore's format leaves out. Its tools take any `.json` for a strategy."""

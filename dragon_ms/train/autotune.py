@@ -6,12 +6,12 @@ from functools import partial
 from typing import Literal, NamedTuple
 
 from dragon_ms.checkpoint import together
-from dragon_ms.checkpoint.run_folder import log_file
 from dragon_ms.config import Config
 from dragon_ms.config.parallel import ParallelConfig
 from dragon_ms.config.training.autotune import Autotune
 from dragon_ms.errors import ConfigError
 from dragon_ms.parallel import World
+from dragon_ms.run_folder.paths import log_file
 from dragon_ms.runtime.child import ChildError, MemoryLimitError, Task, run_child
 from dragon_ms.train.manifest import BACKEND_NAMES, Json
 from dragon_ms.train.probe import peak_memory

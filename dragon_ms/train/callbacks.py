@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from dragon_ms.train.metrics import MetricsFile
+from dragon_ms.run_folder.metrics import MetricsFile
 
 
 @dataclass(frozen=True)

@@ -18,8 +18,8 @@ import mindspore as ms
 
 from dragon_ms import native
 from dragon_ms.config import Config
-from dragon_ms.data.cache import Cache, file_stamp
 from dragon_ms.errors import DataError
+from dragon_ms.files.cache import Cache, file_stamp
 
 SWITCH, FOLDER = "MS_COMPILER_CACHE_ENABLE", "MS_COMPILER_CACHE_PATH"
 KIND, MOST_GRAPHS = "graphs", 32

@@ -10,7 +10,14 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from dragon_ms.checkpoint import together
-from dragon_ms.checkpoint.run_folder import (
+from dragon_ms.checkpoint.step_folder import tokenizer_in
+from dragon_ms.checkpoint.stored_model import SETTINGS_FILE as EXPORT_FILE
+from dragon_ms.config import Config, dump_config
+from dragon_ms.data.tokenizers import Tokenizer
+from dragon_ms.errors import CheckpointError, ConfigError
+from dragon_ms.files.durable import copy_folder, staged, write_whole
+from dragon_ms.parallel import World
+from dragon_ms.run_folder.paths import (
     CHECKPOINT_FOLDER,
     CONFIG_FILE,
     LOCK_FILE,
@@ -21,13 +28,6 @@ from dragon_ms.checkpoint.run_folder import (
     RunFolder,
     log_file,
 )
-from dragon_ms.checkpoint.step_folder import tokenizer_in
-from dragon_ms.checkpoint.stored_model import SETTINGS_FILE as EXPORT_FILE
-from dragon_ms.config import Config, dump_config
-from dragon_ms.data.tokenizers import Tokenizer
-from dragon_ms.durable import copy_folder, staged, write_whole
-from dragon_ms.errors import CheckpointError, ConfigError
-from dragon_ms.parallel import World
 from dragon_ms.train.manifest import Json, write_manifest
 from dragon_ms.train.start import resume_flag
 

@@ -5,12 +5,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from dragon_ms.checkpoint import Checkpoint, CheckpointStore, together
-from dragon_ms.checkpoint.run_folder import CHECKPOINT_FOLDER
 from dragon_ms.config import Config
 from dragon_ms.data import TrainingData, open_data
 from dragon_ms.errors import CheckpointError
 from dragon_ms.model.capacity import check_training_fits
 from dragon_ms.parallel import World
+from dragon_ms.run_folder.paths import CHECKPOINT_FOLDER
 from dragon_ms.runtime import device_of
 from dragon_ms.train.autotune import tune, with_batch_size
 from dragon_ms.train.gdpo.prompts import open_prompts

@@ -4,7 +4,6 @@ import platform
 from typing import Any
 
 from dragon_ms.checkpoint import Checkpoint
-from dragon_ms.checkpoint.run_folder import log_file
 from dragon_ms.config import Config
 from dragon_ms.model import new_model
 from dragon_ms.ops.ascend.autotune import Autotuner
@@ -13,6 +12,7 @@ from dragon_ms.ops.ascend.toolchain import own_device
 from dragon_ms.ops.backends import Backends, form_class
 from dragon_ms.parallel import World
 from dragon_ms.parallel.layout import Layout
+from dragon_ms.run_folder.paths import log_file
 
 RECORD_KEY = "kernel_trials"  # in the manifest, and in a checkpoint's meta.json
 

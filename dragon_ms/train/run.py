@@ -13,15 +13,15 @@ from dragon_ms.inference.generation import Generator, show_texts
 from dragon_ms.inference.loading import instantiate, tokenizer_of
 from dragon_ms.model.weights import read_under
 from dragon_ms.parallel import World
+from dragon_ms.run_folder.log import RunLog
+from dragon_ms.run_folder.streams import lossy, open_closed_streams
 from dragon_ms.runtime.launch import Launch, forget_other_jobs
 from dragon_ms.train.job import check_alone
 from dragon_ms.train.kernel_choice import job_backends
-from dragon_ms.train.log import RunLog
 from dragon_ms.train.loop import validation_scores
 from dragon_ms.train.result import RunResult
 from dragon_ms.train.resume import stored_settings
 from dragon_ms.train.source import Source, open_source
-from dragon_ms.train.streams import lossy, open_closed_streams
 from dragon_ms.train.training import train
 
 logger = logging.getLogger(__name__)

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from dragon_ms.checkpoint import Checkpoint, CheckpointStore, StoredModel
-from dragon_ms.checkpoint.run_folder import MANIFEST_FILE
 from dragon_ms.config import Config
 from dragon_ms.config.loader.errors import validate
 from dragon_ms.config.training.transfer import InitTransfer
 from dragon_ms.errors import CheckpointError, ConfigError
+from dragon_ms.run_folder.paths import MANIFEST_FILE
 from dragon_ms.train.autotune import search_terms
 from dragon_ms.train.manifest import build_manifest
 

@@ -11,20 +11,20 @@ from typing import TYPE_CHECKING
 
 from dragon_ms.checkpoint import CheckpointStore
 from dragon_ms.checkpoint.lineage import run_lineage
-from dragon_ms.checkpoint.run_folder import FIRST_VALIDATION_FILE
 from dragon_ms.config import Config
 from dragon_ms.ops.backends import Backends
 from dragon_ms.parallel import World
+from dragon_ms.run_folder.log import RunLog
+from dragon_ms.run_folder.metrics import plain_json
+from dragon_ms.run_folder.paths import FIRST_VALIDATION_FILE
 from dragon_ms.runtime import device_of
 from dragon_ms.train import folder
 from dragon_ms.train.callbacks import Callback, Metrics, TensorBoard
 from dragon_ms.train.extension import Extension
 from dragon_ms.train.job import Checked, Job, resolve
 from dragon_ms.train.kernel_choice import job_backends, record_of
-from dragon_ms.train.log import RunLog
 from dragon_ms.train.loop import Loop, validation_loss
 from dragon_ms.train.manifest import Json, build_manifest, write_json
-from dragon_ms.train.metrics import plain_json
 from dragon_ms.train.profiling import Profile
 from dragon_ms.train.progress import LogLine, ProgressBar
 from dragon_ms.train.result import RunResult

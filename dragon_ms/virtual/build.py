@@ -19,9 +19,9 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from dragon_ms.data.cache import default_cache_dir
-from dragon_ms.durable import staged
 from dragon_ms.errors import DragonError
+from dragon_ms.files.cache import default_cache_dir
+from dragon_ms.files.durable import staged
 from dragon_ms.parallel.cpu_cluster.build import check_version, transport_library
 from dragon_ms.virtual.device.operators import ACLNN
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import dragon_ms
-from dragon_ms.train.metrics import read_metrics
+from dragon_ms.run_folder.metrics import read_metrics
 from tests.data.corpora import write_corpus
 
 CONFIG = Path(__file__).parents[2] / "configs" / "mindformers" / "bdh.yaml"

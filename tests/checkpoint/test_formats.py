@@ -12,7 +12,8 @@ import pytest
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
-from dragon_ms.checkpoint import CheckpointStore, ckpt, open_checkpoint, open_model, write_export
+from dragon_ms.checkpoint import CheckpointStore, open_checkpoint, open_model, write_export
+from dragon_ms.checkpoint.formats import ckpt
 from dragon_ms.checkpoint.reshard import reshard
 from dragon_ms.checkpoint.tensors import BFLOAT16
 from dragon_ms.config import parse_model_settings

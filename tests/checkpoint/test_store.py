@@ -12,11 +12,11 @@ import pytest
 from safetensors.numpy import load_file
 
 from dragon_ms.checkpoint import CheckpointStore, open_checkpoint, step_folder, together
-from dragon_ms.checkpoint.run_folder import RunFolder
 from dragon_ms.checkpoint.step_folder import rank_file
 from dragon_ms.checkpoint.tensors import BFLOAT16
 from dragon_ms.data import ByteTokenizer
 from dragon_ms.errors import CheckpointError, DataError, DragonError
+from dragon_ms.run_folder.paths import RunFolder
 from dragon_ms.train.divergence import DivergenceWatch
 from tests.checkpoint.helpers import assert_same, on_ranks
 

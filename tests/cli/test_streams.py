@@ -11,7 +11,7 @@ JOB = """
 import os, sys
 from dragon_ms.cli import inspect, main
 from dragon_ms.train.stopping import Stopped
-from dragon_ms.train.streams import lossy
+from dragon_ms.run_folder.streams import lossy
 
 def run(args):
     with lossy("stdout"), open("file", "w") as file:

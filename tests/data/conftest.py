@@ -1,6 +1,6 @@
 import pytest
 
-from dragon_ms.data import native_calls
+from dragon_ms.data.megatron import native_calls
 
 
 @pytest.fixture

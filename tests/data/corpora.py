@@ -6,7 +6,7 @@ import numpy as np
 
 from dragon_ms.config import parse_config
 from dragon_ms.data import open_data
-from dragon_ms.data.indexed_writer import CorpusWriter
+from dragon_ms.data.megatron.indexed_writer import CorpusWriter
 
 GOLDEN = Path(__file__).parents[1] / "golden" / "megatron"
 WORDS = ["dragon", "wing", "fire", "the", "a", "of", "hatchling", "sleeps", "under", "old", "stone", "café", "龙"]

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from dragon_ms.data import batch_hash, build_dataset, join_row_hashes
-from dragon_ms.data.cache import Cache
 from dragon_ms.errors import DataError
+from dragon_ms.files.cache import Cache
 from tests.data.corpora import GOLDEN, megatron, opened, prose, settings, text
 
 RANK = """

@@ -7,7 +7,7 @@ import pyarrow.parquet
 import pytest
 
 from dragon_ms.data import load_tokenizer
-from dragon_ms.data.indexed import IndexedCorpus
+from dragon_ms.data.megatron.indexed import IndexedCorpus
 from tests.data.corpora import as_text, prose
 
 RECORD = {"text": "a\r\nb\rc"}

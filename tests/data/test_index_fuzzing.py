@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from dragon_ms.data import build_dataset
-from dragon_ms.data.describe import describe_dataset
-from dragon_ms.data.indexed import HEADER, MAGIC, VERSION
+from dragon_ms.data.megatron.describe import describe_dataset
+from dragon_ms.data.megatron.indexed import HEADER, MAGIC, VERSION
 from dragon_ms.errors import DataError
 from tests.data.corpora import megatron, write_corpus
 

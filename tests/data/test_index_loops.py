@@ -3,8 +3,8 @@ import itertools
 import numpy as np
 import pytest
 
-from dragon_ms.data import index_loops, native_calls
-from dragon_ms.data.packed import Packing, build_index
+from dragon_ms.data.megatron import index_loops, native_calls
+from dragon_ms.data.megatron.packed import Packing, build_index
 from dragon_ms.data.samples import SampleRules
 
 needs_native = pytest.mark.skipif(native_calls.load_library() is None, reason="the native library is not built")
@@ -44,7 +44,7 @@ def test_the_native_columns_are_their_twins(switches, forget_native):
 
 
 def test_sample_starts_are_right_across_the_blocks_they_are_found_in(monkeypatch):
-    monkeypatch.setattr("dragon_ms.data.packed._PLACES_AT_ONCE", 7)
+    monkeypatch.setattr("dragon_ms.data.megatron.packed._PLACES_AT_ONCE", 7)
     lengths = np.random.default_rng(0).integers(20, size=50, dtype=np.int32)
     index = build_index(lengths, Packing(5, 45, int(lengths[5:45].sum()), seq_length=16, wanted=100, seed=0))
     first_tokens = np.cumsum(lengths[index["order"]]) - lengths[index["order"]]

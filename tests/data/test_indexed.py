@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 from dragon_ms.data import build_dataset
-from dragon_ms.data.cache import Cache
-from dragon_ms.data.describe import describe_dataset, is_indexed_dataset
-from dragon_ms.data.indexed import HEADER, IndexedCorpus
-from dragon_ms.data.indexed_writer import CorpusWriter, IndexWriter
+from dragon_ms.data.megatron.describe import describe_dataset, is_indexed_dataset
+from dragon_ms.data.megatron.indexed import HEADER, IndexedCorpus
+from dragon_ms.data.megatron.indexed_writer import CorpusWriter, IndexWriter
 from dragon_ms.errors import DataError
+from dragon_ms.files.cache import Cache
 from tests.data.corpora import GOLDEN, megatron, prose, write_corpus
 
 CORPORA = json.loads((GOLDEN / "expected.json").read_text())["corpora"]
@@ -43,7 +43,7 @@ def hollow_corpus(prefix, fill):
 
 
 def test_offsets_pass_32_bits(tmp_path, monkeypatch):
-    monkeypatch.setattr("dragon_ms.data.indexed._MOST_BLOCKS", 2)
+    monkeypatch.setattr("dragon_ms.data.megatron.indexed._MOST_BLOCKS", 2)
     corpus = hollow_corpus(tmp_path / "large", lambda writer: writer.add_documents(np.full(3, 2**30)) or 3 * 2**30)
     assert corpus.byte_offsets.tolist() == [0, 2**31, 2**32]
     with corpus.bin_path.open("r+b") as file:
@@ -101,7 +101,7 @@ def test_damage_is_named_before_any_sample_is_read(message, tmp_path):
 
 
 def test_a_large_corpus_is_surveyed_again_only_after_it_changes(tmp_path, monkeypatch):
-    monkeypatch.setattr("dragon_ms.data.indexed._QUICK_SURVEY_BYTES", 0)
+    monkeypatch.setattr("dragon_ms.data.megatron.indexed._QUICK_SURVEY_BYTES", 0)
     prefix, cache = write_corpus(tmp_path / "a", [np.arange(9)]), Cache(tmp_path / "cache")
     before = IndexedCorpus(prefix).survey(cache)
     with monkeypatch.context() as patch:

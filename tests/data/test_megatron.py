@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from dragon_ms.data import build_dataset, native_calls
+from dragon_ms.data import build_dataset
+from dragon_ms.data.megatron import native_calls
 from dragon_ms.errors import ConfigError, DataError
 from tests.data.corpora import GOLDEN, megatron, opened, write_corpus
 
@@ -133,8 +134,8 @@ def test_large_ids_read_back_and_a_small_vocabulary_names_them(tmp_path):
 
 
 def test_an_id_that_the_survey_missed_stops_its_batch(tmp_path, monkeypatch, form):
-    monkeypatch.setattr("dragon_ms.data.indexed._BLOCK_BYTES", 16)
-    monkeypatch.setattr("dragon_ms.data.indexed._MOST_BLOCKS", 2)
+    monkeypatch.setattr("dragon_ms.data.megatron.indexed._BLOCK_BYTES", 16)
+    monkeypatch.setattr("dragon_ms.data.megatron.indexed._MOST_BLOCKS", 2)
     tokens = np.where(np.arange(81) == 40, 2**40, 1)
     samples = build_dataset(megatron([write_corpus(tmp_path / "huge", [tokens], "int64")], (10, 0, 0)))
     with pytest.raises(DataError, match=f"holds {2**40}, which cannot be a token id"):
@@ -204,7 +205,7 @@ def test_an_index_larger_than_the_machine_is_refused_with_its_size(tmp_path):
 
 
 def test_a_large_blend_holds_no_file_open(tmp_path, monkeypatch):
-    monkeypatch.setattr("dragon_ms.data.packed._QUICK_INDEX", 0)
+    monkeypatch.setattr("dragon_ms.data.megatron.packed._QUICK_INDEX", 0)
     prefixes = [write_corpus(tmp_path / str(n), [np.full(40, n)] * 2) for n in range(9)]
     before = len(os.listdir("/proc/self/fd"))
     data = opened(megatron(prefixes, (0, 0, 0), split="1, 1"), vocab_size=40)

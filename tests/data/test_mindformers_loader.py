@@ -6,7 +6,7 @@ import pytest
 
 from benchmarks.data_peer import COLUMNS, load_helpers, mindformers_loader
 from dragon_ms.data import build_dataset
-from dragon_ms.data.indexed import IndexedCorpus
+from dragon_ms.data.megatron.indexed import IndexedCorpus
 from tests.data.corpora import GOLDEN, megatron, write_corpus
 
 pytest.importorskip("mindformers")

@@ -17,7 +17,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from dragon_ms.data.indexed import IndexedCorpus
+from dragon_ms.data.megatron.indexed import IndexedCorpus
 from dragon_ms.data.tokenizers import CharTokenizer, HuggingFaceTokenizer
 from tests.data.corpora import as_text, prose
 
@@ -147,8 +147,8 @@ def test_lost_text_is_counted_and_much_of_it_is_refused(preprocess, dragon, tmp_
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.csv", "a.parquet", "lines.txt"])
 def test_a_long_record_reaches_the_tokenizer_in_pieces(name, preprocess, tmp_path, monkeypatch):
-    monkeypatch.setattr("dragon_ms.data.records.PIECE_CHARS", 500)
-    monkeypatch.setattr("dragon_ms.data.documents.PIECE_CHARS", 500)
+    monkeypatch.setattr("dragon_ms.data.ingest.records.PIECE_CHARS", 500)
+    monkeypatch.setattr("dragon_ms.data.ingest.documents.PIECE_CHARS", 500)
     texts = ["before", " ".join(prose(100).split()).replace(",", ""), "after"]
     tokenizer = HuggingFaceTokenizer.fit(texts, 300)
     tokenizer.save(tmp_path / "bpe")
@@ -171,7 +171,7 @@ def test_a_long_record_reaches_the_tokenizer_in_pieces(name, preprocess, tmp_pat
 
 
 def test_a_long_list_of_ids_is_not_cut_inside_a_number(preprocess, tmp_path, monkeypatch):
-    monkeypatch.setattr("dragon_ms.data.records.PIECE_CHARS", 100)
+    monkeypatch.setattr("dragon_ms.data.ingest.records.PIECE_CHARS", 100)
     ids = list(range(10_000, 10_200))
     preprocess("a.txt", ",".join(map(str, ids)), "--tokenizer", "pretokenized", "--vocab-size", 20_000)
     assert IndexedCorpus(tmp_path / "out")[0].tolist() == ids
@@ -225,8 +225,8 @@ def test_a_folder_gives_its_data_files_in_order_and_not_our_outputs(dragon, tmp_
 
 
 def test_the_output_does_not_depend_on_the_workers_or_on_where_a_file_is_cut(dragon, tmp_path, monkeypatch):
-    monkeypatch.setattr("dragon_ms.data.records.PIECE_CHARS", 500)
-    monkeypatch.setattr("dragon_ms.data.documents.PIECE_CHARS", 500)
+    monkeypatch.setattr("dragon_ms.data.ingest.records.PIECE_CHARS", 500)
+    monkeypatch.setattr("dragon_ms.data.ingest.documents.PIECE_CHARS", 500)
     long, lines = prose(300), prose(400, seed=1).splitlines()
     (tmp_path / "a.txt").write_text(long, "utf-8")
     (tmp_path / "b.json").write_text(json.dumps([{"text": line} for line in lines], indent=1))

@@ -8,7 +8,7 @@ import yaml
 
 import dragon_ms
 from dragon_ms.data import build_dataset, load_tokenizer
-from dragon_ms.train.metrics import read_metrics
+from dragon_ms.run_folder.metrics import read_metrics
 from tests.data.corpora import megatron, prose, settings, write_corpus
 from tests.eager import eager_mode
 

@@ -7,10 +7,10 @@ import pytest
 
 from dragon_ms.config import dump_config, load_config, parse_config
 from dragon_ms.data import ByteTokenizer, build_dataset, open_data, open_validation
-from dragon_ms.data.cache import Cache
-from dragon_ms.data.indexed import IndexedCorpus
-from dragon_ms.data.sources import open_source
+from dragon_ms.data.megatron.indexed import IndexedCorpus
+from dragon_ms.data.text.sources import open_source
 from dragon_ms.errors import ConfigError, DataError
+from dragon_ms.files.cache import Cache
 from tests.data.corpora import as_text, opened, prose, settings, text, write_corpus
 
 CHAR = {"type": "char"}

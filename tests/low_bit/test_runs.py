@@ -12,7 +12,7 @@ from dragon_ms.checkpoint import open_model, write_export
 from dragon_ms.checkpoint.stored_model import StoredModel
 from dragon_ms.checkpoint.tensors import LazyTensor, stored_whole
 from dragon_ms.errors import CheckpointError
-from dragon_ms.train.metrics import read_metrics
+from dragon_ms.run_folder.metrics import read_metrics
 from tests.low_bit.setups import SETUPS, on_integers, quant
 from tests.model.cases import lively_weights, settings_of
 from tests.train.conftest import assert_same_run, job, reused_graphs, shared_step, train  # noqa: F401

@@ -7,7 +7,7 @@ import dragon_ms
 from dragon_ms.checkpoint import open_checkpoint
 from dragon_ms.config import parse_config
 from dragon_ms.model.init import initial_weights
-from dragon_ms.train.metrics import read_metrics
+from dragon_ms.run_folder.metrics import read_metrics
 from tests.model.cases import TINY, VARIANTS, on
 
 TEXT = "".join(f"{number % 7} and 1 make {number % 7 + 1}.\n" for number in range(60))

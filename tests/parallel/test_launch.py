@@ -6,8 +6,8 @@ import pytest
 
 from dragon_ms.config import dump_config
 from dragon_ms.parallel.job import stock_timeouts
+from dragon_ms.run_folder.log import RunLog
 from dragon_ms.runtime.launch import Launch, forget_other_jobs
-from dragon_ms.train.log import RunLog
 from dragon_ms.train.run import logger
 from tests.parallel.jobs import MODEL, job, worker_variables
 

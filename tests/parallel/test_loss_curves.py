@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from dragon_ms.train.metrics import read_metrics
+from dragon_ms.run_folder.metrics import read_metrics
 from tests.parallel.jobs import job, train
 
 STORED = Path(__file__).with_name("loss_curves.json")

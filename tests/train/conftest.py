@@ -12,8 +12,8 @@ import yaml
 from dragon_ms import runtime
 from dragon_ms.checkpoint import open_checkpoint
 from dragon_ms.parallel import World
+from dragon_ms.run_folder.metrics import read_metrics
 from dragon_ms.train.callbacks import Metrics
-from dragon_ms.train.metrics import read_metrics
 from tests.train.tiny import JOB, reader, snapshot
 
 TEXT = "".join(f"{number} and {number + 1} make {2 * number + 1}.\n" for number in range(60))

@@ -11,7 +11,7 @@ from filelock import FileLock
 from dragon_ms.checkpoint import open_checkpoint
 from dragon_ms.data import TrainBatches
 from dragon_ms.errors import DataError
-from dragon_ms.train.metrics import MetricsFile, read_metrics
+from dragon_ms.run_folder.metrics import MetricsFile, read_metrics
 from tests.train.conftest import TEXT
 
 RESUME = ("--resume_training", "--max_steps", 20)

@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 
-from dragon_ms.train.metrics import read_metrics
+from dragon_ms.run_folder.metrics import read_metrics
 
 LOADED = "Use the compilation cache"  # in MindSpore's log
 

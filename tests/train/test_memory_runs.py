@@ -13,7 +13,7 @@ from dragon_ms.model.init import initial_weights
 from dragon_ms.model.loss import LanguageLoss
 from dragon_ms.model.state import state_specs
 from dragon_ms.ops.dropout import token_keys
-from dragon_ms.train.metrics import read_metrics
+from dragon_ms.run_folder.metrics import read_metrics
 from tests.eager import eager_mode
 from tests.model.memory_harness import MEMORIES, model_keys
 from tests.ops.state_space.runs import assert_close, tensors

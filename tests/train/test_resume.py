@@ -11,7 +11,7 @@ import time
 import pytest
 
 from dragon_ms.checkpoint import open_checkpoint
-from dragon_ms.train.metrics import read_metrics
+from dragon_ms.run_folder.metrics import read_metrics
 from tests.data.corpora import megatron, write_corpus
 from tests.train.conftest import RUN, interrupt_after, records
 

@@ -9,8 +9,8 @@ from pydoc_data.topics import topics
 
 import numpy as np
 
+from dragon_ms.run_folder.metrics import read_metrics
 from dragon_ms.runtime.child import Task, child_environment, run_child
-from dragon_ms.train.metrics import read_metrics
 from dragon_ms.virtual import Machine
 
 ROOT = Path(__file__).parents[2]

@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from dragon_ms.config.loader.paths import expand_home
-from dragon_ms.data.file_kinds import JSON, SENTENCEPIECE, kind_of
 from dragon_ms.data.tokenizers import pretrained
 from dragon_ms.data.tokenizers.base import DESCRIPTOR_FILE, ROLES, SpecialIds, SubwordTokenizer, Tokenizer
 from dragon_ms.data.tokenizers.byte import ByteTokenizer
@@ -15,6 +14,7 @@ from dragon_ms.data.tokenizers.hugging_face import HuggingFaceTokenizer
 from dragon_ms.data.tokenizers.pretokenized import PretokenizedTokenizer
 from dragon_ms.data.tokenizers.sentence_piece import SentencePieceTokenizer
 from dragon_ms.errors import DataError
+from dragon_ms.files.kinds import JSON, SENTENCEPIECE, kind_of
 
 _CLASSES: tuple[type[Tokenizer], ...] = (
     ByteTokenizer,

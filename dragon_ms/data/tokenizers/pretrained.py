@@ -14,8 +14,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from dragon_ms.data.download import patiently
-from dragon_ms.data.input_files import read_text
+from dragon_ms.data.ingest.input_files import read_text
+from dragon_ms.data.text.download import patiently
 from dragon_ms.data.tokenizers.base import ROLES, SpecialIds, Tokenizer
 from dragon_ms.data.tokenizers.hugging_face import HuggingFaceTokenizer
 from dragon_ms.data.tokenizers.sentence_piece import SentencePieceTokenizer

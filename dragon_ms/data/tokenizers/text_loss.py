@@ -5,8 +5,8 @@ from collections import Counter
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from dragon_ms.durable import write_whole
 from dragon_ms.errors import DataError
+from dragon_ms.files.durable import write_whole
 
 MAX_TEXT_LOSS = 0.1
 _SHOWN_CHARS = 24

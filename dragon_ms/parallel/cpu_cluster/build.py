@@ -13,8 +13,8 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from dragon_ms.data.cache import default_cache_dir
 from dragon_ms.errors import DragonError
+from dragon_ms.files.cache import default_cache_dir
 
 MINDSPORE_VERSION = "2.9.0"
 SOURCES = Path(__file__).parent / "csrc"

@@ -24,8 +24,8 @@ from dragon_ms.model.miniature import miniature
 from dragon_ms.parallel.cpu_cluster.processes import rank_tasks, run_together
 from dragon_ms.parallel.job import is_partitioned
 from dragon_ms.parallel.layout import Layout
+from dragon_ms.run_folder.metrics import read_metrics
 from dragon_ms.runtime.child import Task, run_children
-from dragon_ms.train.metrics import read_metrics
 from dragon_ms.train.new_run import check_new_run
 from dragon_ms.train.planning.settings import without_data
 from dragon_ms.train.run import run

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dragon_ms.data.cache import Cache
-from dragon_ms.data.gather import Gatherer
-from dragon_ms.data.index_loops import blend
-from dragon_ms.data.packed import PackedSamples, check_index_fits
+from dragon_ms.data.megatron.gather import Gatherer
+from dragon_ms.data.megatron.index_loops import blend
+from dragon_ms.data.megatron.packed import PackedSamples, check_index_fits
 from dragon_ms.data.samples import CorpusShare, Samples, Span
+from dragon_ms.files.cache import Cache
 
 _BYTES_A_SAMPLE = 10  # an int16 for its corpus, and an int64 for its number there
 

@@ -4,7 +4,7 @@ import ctypes
 
 import numpy as np
 
-from dragon_ms.data.native_calls import native_function
+from dragon_ms.data.megatron.native_calls import native_function
 
 
 class Shuffler:

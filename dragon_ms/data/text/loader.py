@@ -8,16 +8,16 @@ from pathlib import Path
 from typing import Any
 
 from dragon_ms.config.data import TextDataLoader
-from dragon_ms.data.cache import Cache
-from dragon_ms.data.indexed import IndexedCorpus
-from dragon_ms.data.indexed_writer import CorpusWriter, dtype_for
+from dragon_ms.data.ingest.preprocess import write_documents
 from dragon_ms.data.loader import LEAST_VALIDATION_TOKENS, Loader, Phase
-from dragon_ms.data.preprocess import write_documents
+from dragon_ms.data.megatron.indexed import IndexedCorpus
+from dragon_ms.data.megatron.indexed_writer import CorpusWriter, dtype_for
 from dragon_ms.data.samples import SampleRules, Samples, Span
-from dragon_ms.data.sources import Source
+from dragon_ms.data.text.sources import Source
+from dragon_ms.data.text.windows import RandomWindows, SpreadWindows, StreamWindows
 from dragon_ms.data.tokenizers import TextLoss, Tokenizer
-from dragon_ms.data.windows import RandomWindows, SpreadWindows, StreamWindows
 from dragon_ms.errors import ConfigError, DataError
+from dragon_ms.files.cache import Cache
 
 logger = logging.getLogger(__name__)
 

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from dragon_ms.checkpoint.protobuf import messages
+from dragon_ms.checkpoint.formats.protobuf import messages
 from dragon_ms.checkpoint.stored_model import StoredModel
 from dragon_ms.checkpoint.tensor_file import raw_bytes
 from dragon_ms.checkpoint.tensors import LazyTensor
-from dragon_ms.durable import new_output
 from dragon_ms.errors import CheckpointError
+from dragon_ms.files.durable import new_output
 
 CHUNK_BYTES = 1 << 24
 """A protobuf message ends at 2 GiB, so a tensor is a run of messages with one tag."""

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dragon_ms.data.indexed import CODE_OF_TYPE, IndexedCorpus
-from dragon_ms.data.native_calls import native_function
+from dragon_ms.data.megatron.indexed import CODE_OF_TYPE, IndexedCorpus
+from dragon_ms.data.megatron.native_calls import native_function
 from dragon_ms.data.samples import PADDING, SampleRules
 
 

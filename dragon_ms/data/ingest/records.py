@@ -9,10 +9,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import IO, Any, Literal, NamedTuple
 
-from dragon_ms.data.file_kinds import HTML, PARQUET, kind_of_bytes
-from dragon_ms.data.input_files import Format, InputFile, check_is_text, format_of_name
-from dragon_ms.data.tables import missing_field, table_rows
+from dragon_ms.data.ingest.input_files import Format, InputFile, check_is_text, format_of_name
+from dragon_ms.data.ingest.tables import missing_field, table_rows
 from dragon_ms.errors import DataError
+from dragon_ms.files.kinds import HTML, PARQUET, kind_of_bytes
 
 PIECE_CHARS = 1 << 18
 

@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dragon_ms.data.blend import BlendedSamples, normalize
-from dragon_ms.data.cache import Cache
-from dragon_ms.data.indexed import IndexedCorpus
-from dragon_ms.data.packed import PackedSamples, Packing
+from dragon_ms.data.megatron.blend import BlendedSamples, normalize
+from dragon_ms.data.megatron.indexed import IndexedCorpus
+from dragon_ms.data.megatron.packed import PackedSamples, Packing
 from dragon_ms.data.samples import CorpusShare, SampleRules, Samples, Span
 from dragon_ms.errors import DataError
+from dragon_ms.files.cache import Cache
 
 
 class CorpusPart(NamedTuple):

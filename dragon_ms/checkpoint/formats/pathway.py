@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
+from dragon_ms.checkpoint.formats.torch_file import TORCH_SUFFIXES, read_torch, write_torch
 from dragon_ms.checkpoint.stored_model import FREQUENCIES, StoredModel
 from dragon_ms.checkpoint.tensor_file import open_tensors, write_tensors
 from dragon_ms.checkpoint.tensors import LazyTensor, TensorInfo, stored_whole
-from dragon_ms.checkpoint.torch_file import TORCH_SUFFIXES, read_torch, write_torch
 from dragon_ms.config import ModelSettings
 from dragon_ms.config.loader.errors import validate
-from dragon_ms.data.file_kinds import PYTORCH, SAFETENSORS, kind_of
-from dragon_ms.durable import new_output
 from dragon_ms.errors import CheckpointError, ConfigError
+from dragon_ms.files.durable import new_output
+from dragon_ms.files.kinds import PYTORCH, SAFETENSORS, kind_of
 from dragon_ms.model.init import initial_weight
 
 PATHWAY_NAME = {

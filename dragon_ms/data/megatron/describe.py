@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from dragon_ms.data.cache import Cache
-from dragon_ms.data.indexed import IndexedCorpus, Survey, corpus_file, strip_extension, tokenizer_folder
+from dragon_ms.data.megatron.indexed import IndexedCorpus, Survey, corpus_file, strip_extension, tokenizer_folder
 from dragon_ms.data.tokenizers import ByteTokenizer, PretokenizedTokenizer, Tokenizer, load_tokenizer
+from dragon_ms.files.cache import Cache
 
 _SAMPLE_TOKENS = 128
 _SAMPLE_IDS = 32

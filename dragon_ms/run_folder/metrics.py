@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from dragon_ms.checkpoint.run_folder import METRICS_FILE
+from dragon_ms.run_folder.paths import METRICS_FILE
 
 
 def read_metrics(folder: Path) -> Iterator[dict[str, Any]]:

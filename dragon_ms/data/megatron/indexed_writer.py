@@ -10,9 +10,9 @@ from typing import IO
 
 import numpy as np
 
-from dragon_ms.data.indexed import CODE_OF_TYPE, HEADER, MAGIC, SEQUENCES_AT_ONCE, VERSION
-from dragon_ms.durable import publish, sync
+from dragon_ms.data.megatron.indexed import CODE_OF_TYPE, HEADER, MAGIC, SEQUENCES_AT_ONCE, VERSION
 from dragon_ms.errors import DataError
+from dragon_ms.files.durable import publish, sync
 
 LONGEST_SEQUENCE = 2**31 - 1
 _SPOOL_BYTES = SEQUENCES_AT_ONCE // 4

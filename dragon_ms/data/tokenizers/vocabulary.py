@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dragon_ms.config.data import TokenizerSettings
-from dragon_ms.data.cache import Cache
-from dragon_ms.data.sources import Source
+from dragon_ms.data.text.sources import Source
 from dragon_ms.data.tokenizers import (
     ByteTokenizer,
     CharTokenizer,
@@ -23,8 +22,9 @@ from dragon_ms.data.tokenizers import (
 from dragon_ms.data.tokenizers.base import DESCRIPTOR_FILE
 from dragon_ms.data.tokenizers.loading import find_vocabulary, reading
 from dragon_ms.data.tokenizers.pretrained import SENTENCEPIECE_FILES, is_hub_id
-from dragon_ms.durable import publish, sync_tree
 from dragon_ms.errors import ConfigError, DataError
+from dragon_ms.files.cache import Cache
+from dragon_ms.files.durable import publish, sync_tree
 
 _PLACED_FILES = {"char": "vocab.json", "bpe": "tokenizer.rustbpe.json"}
 

@@ -11,8 +11,8 @@ from concurrent.futures.process import BrokenProcessPool
 from contextlib import closing
 from dataclasses import dataclass, field
 
-from dragon_ms.data.documents import Chunk, DocumentRules, EncodedChunk, encode_chunk
-from dragon_ms.data.indexed_writer import CorpusWriter
+from dragon_ms.data.ingest.documents import Chunk, DocumentRules, EncodedChunk, encode_chunk
+from dragon_ms.data.megatron.indexed_writer import CorpusWriter
 from dragon_ms.data.tokenizers import TextLoss, Tokenizer
 from dragon_ms.errors import DataError
 

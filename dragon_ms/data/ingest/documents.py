@@ -11,9 +11,9 @@ from typing import Any, Literal
 
 import numpy as np
 
-from dragon_ms.data.input_files import Format, open_input
-from dragon_ms.data.records import PIECE_CHARS, ReadOptions, Record, format_of, pieces, read_records
-from dragon_ms.data.tables import missing_field
+from dragon_ms.data.ingest.input_files import Format, open_input
+from dragon_ms.data.ingest.records import PIECE_CHARS, ReadOptions, Record, format_of, pieces, read_records
+from dragon_ms.data.ingest.tables import missing_field
 from dragon_ms.data.tokenizers import PretokenizedTokenizer, TextLoss, Tokenizer
 from dragon_ms.errors import DataError
 

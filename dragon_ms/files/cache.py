@@ -20,9 +20,9 @@ import platformdirs
 from filelock import FileLock
 
 from dragon_ms.config.loader.paths import expand_home
-from dragon_ms.data.mapped import map_array
-from dragon_ms.durable import staged
+from dragon_ms.data.megatron.mapped import map_array
 from dragon_ms.errors import DataError
+from dragon_ms.files.durable import staged
 
 logger = logging.getLogger(__name__)
 

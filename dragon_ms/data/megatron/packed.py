@@ -6,12 +6,12 @@ from functools import partial
 
 import numpy as np
 
-from dragon_ms.data.cache import Cache
-from dragon_ms.data.gather import Gatherer, PackedCorpus
-from dragon_ms.data.index_loops import Shuffler
-from dragon_ms.data.indexed import IndexedCorpus
+from dragon_ms.data.megatron.gather import Gatherer, PackedCorpus
+from dragon_ms.data.megatron.index_loops import Shuffler
+from dragon_ms.data.megatron.indexed import IndexedCorpus
 from dragon_ms.data.samples import CorpusShare, SampleRules, Samples, Span
 from dragon_ms.errors import DataError
+from dragon_ms.files.cache import Cache
 from dragon_ms.model.capacity import machine_bytes
 
 _PLACES_AT_ONCE = 1 << 16

@@ -10,16 +10,16 @@ from functools import cached_property
 from typing import Any
 
 from dragon_ms.config.data import Blend, MegatronDataLoader
-from dragon_ms.data.blend import normalize
-from dragon_ms.data.cache import Cache
-from dragon_ms.data.corpus_vocabulary import common_ending, corpus_eod, eod_fault
-from dragon_ms.data.indexed import IndexedCorpus, Survey
 from dragon_ms.data.loader import PHASES, Loader, Phase
-from dragon_ms.data.orders import CorpusPart, EndlessSamples, FirstSamples, Mixture
-from dragon_ms.data.packed import Packing
+from dragon_ms.data.megatron.blend import normalize
+from dragon_ms.data.megatron.corpus_vocabulary import common_ending, corpus_eod, eod_fault
+from dragon_ms.data.megatron.indexed import IndexedCorpus, Survey
+from dragon_ms.data.megatron.orders import CorpusPart, EndlessSamples, FirstSamples, Mixture
+from dragon_ms.data.megatron.packed import Packing
 from dragon_ms.data.samples import PADDING, SampleRules, Samples
 from dragon_ms.data.tokenizers import Tokenizer
 from dragon_ms.errors import ConfigError, DataError
+from dragon_ms.files.cache import Cache
 
 logger = logging.getLogger(__name__)
 

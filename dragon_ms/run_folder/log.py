@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TextIO
 
-from dragon_ms.checkpoint.run_folder import log_file
+from dragon_ms.run_folder.paths import log_file
 
 _PACKAGE = logging.getLogger("dragon_ms")
 _DATED = logging.Formatter("%(asctime)s - %(levelname)s - %(message)s")

@@ -11,13 +11,13 @@ from typing import Any
 
 from dragon_ms.config.credentials import is_redacted, redacted
 from dragon_ms.config.data import TextDataLoader
-from dragon_ms.data.cache import Cache, file_stamp
-from dragon_ms.data.documents import Chunk, DocumentRules, read_chunks, read_texts
-from dragon_ms.data.download import download
-from dragon_ms.data.hub import Repository, with_preset
-from dragon_ms.data.input_files import format_of_name, list_files
-from dragon_ms.data.records import ReadOptions
+from dragon_ms.data.ingest.documents import Chunk, DocumentRules, read_chunks, read_texts
+from dragon_ms.data.ingest.input_files import format_of_name, list_files
+from dragon_ms.data.ingest.records import ReadOptions
+from dragon_ms.data.text.download import download
+from dragon_ms.data.text.hub import Repository, with_preset
 from dragon_ms.errors import DataError
+from dragon_ms.files.cache import Cache, file_stamp
 
 SHAKESPEARE_FILE = "tinyshakespeare.txt"
 SHAKESPEARE_URL = "https://raw.githubusercontent.com/karpathy/char-rnn/master/data/tinyshakespeare/input.txt"

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from dragon_ms.data.indexed import IndexedCorpus, recorded_eod, strip_extension, tokenizer_folder
+from dragon_ms.data.megatron.indexed import IndexedCorpus, recorded_eod, strip_extension, tokenizer_folder
 from dragon_ms.data.tokenizers import PretokenizedTokenizer, Tokenizer, load_tokenizer
 from dragon_ms.errors import DataError
 

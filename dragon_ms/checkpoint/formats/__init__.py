@@ -1,0 +1,1 @@
+"""Weights in other programs' formats, and packed ones."""

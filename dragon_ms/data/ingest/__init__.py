@@ -1,0 +1,1 @@
+"""From users' files to records, documents and an indexed corpus."""

@@ -1,0 +1,1 @@
+"""Megatron's indexed corpora: their files, their samples and their blends."""

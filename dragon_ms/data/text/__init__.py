@@ -1,0 +1,1 @@
+"""`TextDataLoader`: text from files, a URL or the Hub, tokenised once."""
