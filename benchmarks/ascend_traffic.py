@@ -19,9 +19,9 @@ from dragon_ms import runtime
 from dragon_ms.config import Config, load_config
 from dragon_ms.ops.ascend import hivm, toolchain
 from dragon_ms.ops.ascend.runner import Launch, Placeholder, Variant, numpy_type
-from dragon_ms.parallel.compiled_graph import CompiledGraph, Operation, read_graph
-from dragon_ms.train.kernel_choice import job_calls, job_piece
-from dragon_ms.train.planning.stage import dry_environment
+from dragon_ms.planning.compiled_graph import CompiledGraph, Operation, read_graph
+from dragon_ms.planning.stage import dry_environment
+from dragon_ms.train.step.kernel_choice import job_calls, job_piece
 
 FILES = [Path(__file__).parents[1] / "configs" / "ascend" / f"bdh_{size}.yaml" for size in ("25m", "800m")]
 VIEWS = ("Reshape", "ExpandDims", "Squeeze", "StopGradient", "Shape")

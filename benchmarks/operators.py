@@ -54,7 +54,7 @@ def main() -> None:
     parser.add_argument("--load", type=Path, help="a run folder, checkpoint or export; default: fresh weights")
     arguments = parser.parse_args()
     runtime.configure()
-    from dragon_ms.train.step import make_step
+    from dragon_ms.train.step.train_step import make_step
 
     shape, peak = SHAPES[arguments.shape], peak_flops()
     config = load_config(BASE_CONFIG, shape.overrides(arguments.text))

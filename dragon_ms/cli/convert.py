@@ -97,7 +97,7 @@ def _write(model: "StoredModel", target: str, args: argparse.Namespace) -> str:
     from dragon_ms.checkpoint.formats.pathway import write_pathway
     from dragon_ms.checkpoint.reshard import reshard
     from dragon_ms.model.weights import parameter_count
-    from dragon_ms.parallel.strategy_files import read_strategy
+    from dragon_ms.parallel.strategy.files import read_strategy
 
     source = f"{parameter_count(model.settings):,} parameters from {model.path}"
     if args.origin == "pathway":

@@ -56,8 +56,8 @@ def _describe(path: Path) -> Description:
         kind_of,
         not_a_model,
     )
-    from dragon_ms.parallel.strategy_files import read_strategy, strategy_files
-    from dragon_ms.parallel.strategy_report import describe_strategy
+    from dragon_ms.parallel.strategy.files import read_strategy, strategy_files
+    from dragon_ms.parallel.strategy.report import describe_strategy
 
     # `pytorch_model.bin` is no corpus that has lost its index.
     is_weights = path.is_file() and kind_of(path) in (PYTORCH, SAFETENSORS, LFS_POINTER)
@@ -86,8 +86,8 @@ def _describe(path: Path) -> Description:
 
 
 def _compare(first: Path, second: Path) -> Description:
-    from dragon_ms.parallel.strategy_files import read_strategy
-    from dragon_ms.parallel.strategy_report import describe_strategy, strategy_differences
+    from dragon_ms.parallel.strategy.files import read_strategy
+    from dragon_ms.parallel.strategy.report import describe_strategy, strategy_differences
 
     differences = strategy_differences(*(describe_strategy(read_strategy(path)) for path in (first, second)))
     return {"kind": "difference", "first": str(first), "second": str(second), "parameters": differences}

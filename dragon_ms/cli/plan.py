@@ -18,8 +18,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     config = load_job(args)
 
-    from dragon_ms.train.planning.job_plan import make_plan
-    from dragon_ms.train.planning.report import as_json, describe
+    from dragon_ms.planning.job_plan import make_plan
+    from dragon_ms.planning.report import as_json, describe
 
     plan = make_plan(config, args.kernels, args.backend)
     print(json.dumps(as_json(plan), indent=2) if args.json else "\n".join(describe(plan)))

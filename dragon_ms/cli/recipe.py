@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from dragon_ms.config.loader.yaml_file import to_yaml
     from dragon_ms.parallel.layout import Layout
-    from dragon_ms.parallel.recipes import Cluster, find_recipe, fit_recipe, recipe_files
+    from dragon_ms.planning.recipes import Cluster, find_recipe, fit_recipe, recipe_files
 
     if args.name is None:
         for name, file in recipe_files().items():

@@ -11,7 +11,7 @@ from dragon_ms.cli.job import add_job_arguments, load_job
 from dragon_ms.errors import ConfigError
 
 if TYPE_CHECKING:
-    from dragon_ms.train.planning.rehearsal import Comparison
+    from dragon_ms.planning.rehearsal import Comparison
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,8 +31,8 @@ def run(args: argparse.Namespace) -> int:
         raise ConfigError(f"{args.keep} is not an empty folder. Give --keep a new one.")
 
     from dragon_ms.parallel.layout import Layout
-    from dragon_ms.train.planning.logs import kept_on_failure
-    from dragon_ms.train.planning.rehearsal import check_memory, rehearse, shrink
+    from dragon_ms.planning.logs import kept_on_failure
+    from dragon_ms.planning.rehearsal import check_memory, rehearse, shrink
 
     small = shrink(config, args.steps)
     layout, model = Layout.from_config(small), small.model_settings
@@ -54,7 +54,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _show(comparison: "Comparison", ranks: int) -> None:
-    from dragon_ms.train.planning.rehearsal import TENSOR_TOLERANCE, TOLERANCE
+    from dragon_ms.planning.rehearsal import TENSOR_TOLERANCE, TOLERANCE
 
     print(f"\n{'':26}{'this layout':>13}{'one process':>13}{'difference':>12}")
     for figure in comparison.figures:

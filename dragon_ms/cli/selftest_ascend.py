@@ -52,7 +52,7 @@ def _chosen_calls(args: argparse.Namespace) -> NamedCalls:
         if args.dtype:
             config = config.with_model(config.model_settings.replace(compute_dtype=args.dtype))
         runtime.configure()  # the model is only asked for its operators, so it needs no NPU
-        from dragon_ms.train.kernel_choice import job_calls
+        from dragon_ms.train.step.kernel_choice import job_calls
 
         calls = [(call.spec.operator, call) for call in job_calls(config)]
         if not calls:

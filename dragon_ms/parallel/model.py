@@ -17,9 +17,9 @@ from dragon_ms.model.loss import LanguageLoss
 from dragon_ms.ops.backends import Backends
 from dragon_ms.parallel.context import SegmentedMemory
 from dragon_ms.parallel.layout import Layout
+from dragon_ms.parallel.pipeline.boundary import stage_cells
 from dragon_ms.parallel.recompute import mark_recomputation
 from dragon_ms.parallel.sharding import Mesh, shard
-from dragon_ms.parallel.transport import stage_cells
 
 
 def replicated_model(settings: Architecture, layout: Layout, backends: Backends | None = None) -> LanguageModel:

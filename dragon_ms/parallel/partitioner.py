@@ -10,7 +10,7 @@ from mindspore import Tensor, nn
 from dragon_ms.config import Config
 from dragon_ms.parallel.layout import Layout
 from dragon_ms.parallel.sharding import Mesh
-from dragon_ms.parallel.strategy_folder import strategy_file
+from dragon_ms.parallel.strategy.folder import strategy_file
 
 
 class Partitioner:

@@ -16,17 +16,17 @@ from dragon_ms.checkpoint import CheckpointStore
 from dragon_ms.data import Batch, ValidationBatches, join_row_hashes, prefetch, row_hashes
 from dragon_ms.errors import DataError, DragonError
 from dragon_ms.parallel import World
-from dragon_ms.train.callbacks import Callback, StepRecord
+from dragon_ms.train.callbacks.base import Callback, StepRecord
 from dragon_ms.train.divergence import DivergenceWatch
-from dragon_ms.train.extension import Extension
-from dragon_ms.train.job import Job
-from dragon_ms.train.rates import rates_at
+from dragon_ms.train.methods.base import Extension
+from dragon_ms.train.optim.rates import rates_at
 from dragon_ms.train.saving import FolderLost, Saver, Snapshot
-from dragon_ms.train.start import branch_flags
+from dragon_ms.train.setup.job import Job
+from dragon_ms.train.setup.start import branch_flags
 from dragon_ms.train.stopping import Stopped, StopRequest, end_with_msrun
 
 if TYPE_CHECKING:
-    from dragon_ms.train.step import StepResult, TrainStep
+    from dragon_ms.train.step.train_step import StepResult, TrainStep
 
 logger = logging.getLogger(__name__)
 Batches = Iterator[tuple[int, Batch | None]]

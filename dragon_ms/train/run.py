@@ -16,12 +16,12 @@ from dragon_ms.parallel import World
 from dragon_ms.run_folder.log import RunLog
 from dragon_ms.run_folder.streams import lossy, open_closed_streams
 from dragon_ms.runtime.launch import Launch, forget_other_jobs
-from dragon_ms.train.job import check_alone
-from dragon_ms.train.kernel_choice import job_backends
 from dragon_ms.train.loop import validation_scores
 from dragon_ms.train.result import RunResult
-from dragon_ms.train.resume import stored_settings
-from dragon_ms.train.source import Source, open_source
+from dragon_ms.train.setup.job import check_alone
+from dragon_ms.train.setup.resume import stored_settings
+from dragon_ms.train.setup.source import Source, open_source
+from dragon_ms.train.step.kernel_choice import job_backends
 from dragon_ms.train.training import train
 
 logger = logging.getLogger(__name__)
@@ -37,7 +37,7 @@ def run(config: Config, *, races: bool = True) -> RunResult:
     open_closed_streams()
     forget_other_jobs(wants_ranks=config.use_parallel)
     if config.only_save_strategy:
-        from dragon_ms.train.planning import plan
+        from dragon_ms.planning import plan
 
         plan(config)
         return RunResult()
@@ -74,7 +74,7 @@ def _evaluate(config: Config, source: Source, log: RunLog) -> RunResult:
     tokenizer = _tokenizer(config, source)
     valid = open_validation(config, tokenizer)
     with _joined(config, log) as world:
-        from dragon_ms.train.step import make_step
+        from dragon_ms.train.step.train_step import make_step
 
         step = make_step(config, config.training_model_settings, world, job_backends(config, world))
         step.load_weights(read_under(config.training_model_settings, source.model.settings, source.model.read))

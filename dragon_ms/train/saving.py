@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 from dragon_ms.checkpoint import CheckpointStore
 from dragon_ms.errors import CheckpointError, DragonError
 from dragon_ms.parallel import World
-from dragon_ms.train.job import Job
-from dragon_ms.train.start import resume_flag
+from dragon_ms.train.setup.job import Job
+from dragon_ms.train.setup.start import resume_flag
 
 logger = logging.getLogger(__name__)
 

@@ -18,25 +18,25 @@ from dragon_ms.run_folder.log import RunLog
 from dragon_ms.run_folder.metrics import plain_json
 from dragon_ms.run_folder.paths import FIRST_VALIDATION_FILE
 from dragon_ms.runtime import device_of
-from dragon_ms.train import folder
-from dragon_ms.train.callbacks import Callback, Metrics, TensorBoard
-from dragon_ms.train.extension import Extension
-from dragon_ms.train.job import Checked, Job, resolve
-from dragon_ms.train.kernel_choice import job_backends, record_of
+from dragon_ms.train.callbacks.base import Callback, Metrics, TensorBoard
+from dragon_ms.train.callbacks.profiling import Profile
+from dragon_ms.train.callbacks.progress import LogLine, ProgressBar
+from dragon_ms.train.callbacks.sample import ClosingSample
+from dragon_ms.train.callbacks.speed import Workload
+from dragon_ms.train.callbacks.summary import log_summary
 from dragon_ms.train.loop import Loop, validation_loss
-from dragon_ms.train.manifest import Json, build_manifest, write_json
-from dragon_ms.train.profiling import Profile
-from dragon_ms.train.progress import LogLine, ProgressBar
+from dragon_ms.train.methods.base import Extension
 from dragon_ms.train.result import RunResult
-from dragon_ms.train.resume import run_identity
-from dragon_ms.train.sample import ClosingSample
-from dragon_ms.train.source import Source
-from dragon_ms.train.speed import Workload
-from dragon_ms.train.summary import log_summary
-from dragon_ms.train.transfer import first_weights
+from dragon_ms.train.setup import folder
+from dragon_ms.train.setup.job import Checked, Job, resolve
+from dragon_ms.train.setup.manifest import Json, build_manifest, write_json
+from dragon_ms.train.setup.resume import run_identity
+from dragon_ms.train.setup.source import Source
+from dragon_ms.train.setup.transfer import first_weights
+from dragon_ms.train.step.kernel_choice import job_backends, record_of
 
 if TYPE_CHECKING:
-    from dragon_ms.train.step import TrainStep
+    from dragon_ms.train.step.train_step import TrainStep
 
 logger = logging.getLogger(__name__)
 
@@ -73,7 +73,7 @@ def train(
 
 
 def _make_step(job: Job, world: World, backends: Backends) -> "TrainStep":
-    from dragon_ms.train.step import make_step
+    from dragon_ms.train.step.train_step import make_step
 
     config, checkpoint, settings = job.config, job.start.checkpoint, job.config.training_model_settings
     read = checkpoint.read if checkpoint else first_weights(config, job.start.weights, job.data.tokenizer)
@@ -88,11 +88,11 @@ def _make_step(job: Job, world: World, backends: Backends) -> "TrainStep":
 
 def _extensions(job: Job, step: "TrainStep", world: World) -> Iterator[Extension]:
     if job.config.training.gdpo.enabled:
-        from dragon_ms.train.gdpo.policy import Gdpo
+        from dragon_ms.train.methods.gdpo.policy import Gdpo
 
         yield Gdpo(job.config, step, job.data, world)
     if job.config.training.continual_backprop.enabled:
-        from dragon_ms.train.continual_backprop import ContinualBackprop
+        from dragon_ms.train.methods.continual_backprop import ContinualBackprop
 
         yield ContinualBackprop(job.config, step)
 

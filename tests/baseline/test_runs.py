@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from dragon_ms.config import load_config
-from dragon_ms.train.planning import make_plan, rehearsal
+from dragon_ms.planning import make_plan, rehearsal
 from tests.data.corpora import GOLDEN
 from tests.train.conftest import RUN, assert_resumes, assert_same_run, job, records, reused_graphs, shared_step, train  # noqa: F401
 

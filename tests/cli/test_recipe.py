@@ -6,7 +6,7 @@ import pytest
 
 from dragon_ms.config import load_config
 from dragon_ms.parallel.layout import Layout
-from dragon_ms.parallel.recipes import Cluster, fit_recipe, recipe_files
+from dragon_ms.planning.recipes import Cluster, fit_recipe, recipe_files
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 PRETRAIN = CONFIGS / "ascend/pretrain.yaml"

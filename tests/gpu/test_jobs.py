@@ -31,7 +31,7 @@ def compile_step(config):
     runtime.configure(config.context)
     import mindspore as ms
 
-    from dragon_ms.train.step import step_class
+    from dragon_ms.train.step.train_step import step_class
 
     def on_host(fill, shape, dtype):
         return ms.Tensor(np.full(shape, fill), dtype)

@@ -6,8 +6,8 @@ import pytest
 from dragon_ms.config import parse_config, parse_model_settings
 from dragon_ms.errors import ConfigError
 from dragon_ms.model.low_bit.formats import runtime_of
-from dragon_ms.train.manifest import build_manifest
-from dragon_ms.train.new_run import check_new_run
+from dragon_ms.train.setup.manifest import build_manifest
+from dragon_ms.train.setup.new_run import check_new_run
 from tests.low_bit.setups import on_integers, quant
 
 CACHE, RECOMPUTE = {"mode": "quantized_cache_exp"}, {"mode": "quantized_cache_recompute_exp", "format": "int8"}

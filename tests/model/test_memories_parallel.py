@@ -3,7 +3,7 @@
 import pytest
 
 from dragon_ms.config import parse_config
-from dragon_ms.train.planning.rehearsal import rehearse, shrink
+from dragon_ms.planning.rehearsal import rehearse, shrink
 from tests.model.memory_harness import MEMORIES
 
 JOB = {"use_parallel": True, "runner_config": {"batch_size": 2}, "runner_wrapper": {"use_clip_grad": True}}

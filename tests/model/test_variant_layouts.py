@@ -3,8 +3,8 @@
 import pytest
 
 from dragon_ms.config import parse_config
-from dragon_ms.train.planning import make_plan
-from dragon_ms.train.planning.rehearsal import rehearse
+from dragon_ms.planning import make_plan
+from dragon_ms.planning.rehearsal import rehearse
 from tests.model.cases import VARIANTS, connector, on
 
 pytestmark = pytest.mark.slow

@@ -14,7 +14,7 @@ from dragon_ms.model.flops import forward_flops_per_token
 from dragon_ms.model.manifest import state_layout
 from dragon_ms.model.memories.linear_attention_spec import operator_spec
 from dragon_ms.model.state import layer_state_specs
-from dragon_ms.train.manifest import build_manifest
+from dragon_ms.train.setup.manifest import build_manifest
 
 ON = {"enabled": True}
 BLOCKS = {"residual_connector": "block_attention_residual", "block_attention_residual": ON}

@@ -1,6 +1,6 @@
 """The reader of MindSpore's graph dumps, on a graph small enough to follow by hand."""
 
-from dragon_ms.parallel.compiled_graph import TensorType, read_graph
+from dragon_ms.planning.compiled_graph import TensorType, read_graph
 
 KIB = "<Tensor[Float32], (16, 16)>"
 WIDE = "<Tensor[BFloat16], (16, 320)>"  # 10 KiB

@@ -14,7 +14,7 @@ import pytest
 
 from dragon_ms.checkpoint import open_checkpoint
 from dragon_ms.config import dump_config, load_config
-from dragon_ms.train.planning.rehearsal import compare
+from dragon_ms.planning.rehearsal import compare
 from tests.parallel.jobs import MESH, MODEL, ROOT, job, rare, train
 
 pytestmark = pytest.mark.slow

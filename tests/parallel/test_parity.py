@@ -10,7 +10,7 @@ import pytest
 from dragon_ms.checkpoint import open_checkpoint
 from dragon_ms.errors import CheckpointError
 from dragon_ms.parallel.cpu_cluster.processes import rank_tasks, run_together
-from dragon_ms.train.planning.rehearsal import compare, rehearse
+from dragon_ms.planning.rehearsal import compare, rehearse
 from dragon_ms.train.run import run
 from tests.data.corpora import write_corpus
 from tests.parallel.jobs import job, rare, slow, train, without_layout

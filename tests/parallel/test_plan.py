@@ -10,11 +10,11 @@ import pytest
 
 from dragon_ms.config import dump_config, load_config
 from dragon_ms.parallel.layout import Layout
-from dragon_ms.parallel.strategy_files import read_strategy
+from dragon_ms.parallel.strategy.files import read_strategy
+from dragon_ms.planning import make_plan
+from dragon_ms.planning.rehearsal import Comparison, Figure, shrink
+from dragon_ms.planning.settings import with_data_if_present
 from dragon_ms.runtime.child import ChildError
-from dragon_ms.train.planning import make_plan
-from dragon_ms.train.planning.rehearsal import Comparison, Figure, shrink
-from dragon_ms.train.planning.settings import with_data_if_present
 from tests.parallel.jobs import ROOT, exhaustive, job, rare, slow
 
 CONFIGS = sorted(str(file.relative_to(ROOT)) for file in (ROOT / "configs").rglob("*.yaml"))
@@ -52,7 +52,7 @@ def test_a_plan_writes_the_manifest_and_every_ranks_strategy(planned):
 def test_a_plan_says_when_memory_is_short_and_exits_1(planned, dragon, monkeypatch):
     context = planned.config.context.replace(device_target="Ascend", max_device_memory="0.00001GB")
     short = replace(planned, config=planned.config.replace(context=context))
-    monkeypatch.setattr("dragon_ms.train.planning.job_plan.make_plan", lambda *_: short)
+    monkeypatch.setattr("dragon_ms.planning.job_plan.make_plan", lambda *_: short)
     status, text, _ = dragon("plan", "--config", ROOT / "configs/ascend/pretrain.yaml")
     assert status == 1
     assert "Stage 1: ranks 2-3; layers 1" in text
@@ -72,7 +72,7 @@ def test_a_plan_checks_the_data_that_is_here(dragon, tmp_path, monkeypatch):
 
 
 def test_a_compiler_that_fails_leaves_its_log_in_the_run_folder(tmp_path, monkeypatch):
-    monkeypatch.setattr("dragon_ms.train.planning.job_plan.compile_stage", int)
+    monkeypatch.setattr("dragon_ms.planning.job_plan.compile_stage", int)
     with pytest.raises(ChildError, match=f"(?s)raised TypeError.*The logs are in {tmp_path}/log/plan"):
         make_plan(job(output_dir=str(tmp_path)))
     assert "TypeError" in (tmp_path / "log/plan/rank_0.log").read_text()
@@ -142,7 +142,7 @@ def test_a_shrunken_job_keeps_its_layout(file):
 @pytest.mark.parametrize(("norm", "distance", "status"), [(1.00001, 0, 0), (1.001, 0, 1), (nan, 0, 1), (1, 1, 1)])
 def test_the_verdict_is_the_exit_status(norm, distance, status, dragon, monkeypatch):
     comparison = Comparison([Figure("step 1 gradient norm", norm, 1.0)], {"adam_m.encoder": distance})
-    monkeypatch.setattr("dragon_ms.train.planning.rehearsal.rehearse", lambda *_: comparison)
+    monkeypatch.setattr("dragon_ms.planning.rehearsal.rehearse", lambda *_: comparison)
     outcome = dragon("rehearse", "--config", ROOT / "configs/cpu/parallel.yaml")
     assert outcome.status == status
     assert outcome.out.splitlines()[-1].startswith("MISMATCH" if status else "MATCH")

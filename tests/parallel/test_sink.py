@@ -8,16 +8,16 @@ import pytest
 
 from dragon_ms import runtime
 from dragon_ms.parallel import World
-from dragon_ms.parallel.compiled_graph import read_graph
 from dragon_ms.parallel.cpu_cluster.processes import run_together
+from dragon_ms.planning.compiled_graph import read_graph
+from dragon_ms.planning.stage import dry_environment
 from dragon_ms.runtime.child import Task
-from dragon_ms.train.planning.stage import dry_environment
 from tests.parallel.jobs import job, rare
 
 
 def pass_through_the_queue():
     runtime.configure()
-    from dragon_ms.train.sink import DeviceQueue
+    from dragon_ms.train.step.sink import DeviceQueue
 
     queue = DeviceQueue([np.zeros(2, np.int32), np.zeros(1, np.float32)])
     for value in (1, 2, 3):
@@ -37,7 +37,7 @@ def test_pieces_leave_the_queue_once_and_in_order(tmp_path):
 
 def test_a_cpu_turns_it_off_with_a_notice(caplog):
     runtime.configure()
-    from dragon_ms.train.step import make_step
+    from dragon_ms.train.step.train_step import make_step
 
     config = job(**{"runner_config.sink_mode": True})
     with caplog.at_level(logging.INFO):
@@ -53,7 +53,7 @@ def compile_sunk(config, rank):
     from mindspore.train.dataset_helper import _DataWrapper, _get_types_and_shapes
 
     from dragon_ms.parallel.cpu_cluster.front_end import compile_only
-    from dragon_ms.train.parallel_steps import PartitionedStep
+    from dragon_ms.train.step.parallel_steps import PartitionedStep
 
     def connect(graph, dataset):
         types, shapes = _get_types_and_shapes(dataset)

@@ -13,7 +13,7 @@ from dragon_ms import runtime
 from dragon_ms.checkpoint import open_checkpoint
 from dragon_ms.parallel import World
 from dragon_ms.run_folder.metrics import read_metrics
-from dragon_ms.train.callbacks import Metrics
+from dragon_ms.train.callbacks.base import Metrics
 from tests.train.tiny import JOB, reader, snapshot
 
 TEXT = "".join(f"{number} and {number + 1} make {2 * number + 1}.\n" for number in range(60))
@@ -67,7 +67,7 @@ def shared_step():
     """`make_step`, but jobs that would compile the same graph share one step, set back to its beginning each time."""
     runtime.configure()
     from dragon_ms.model.init import initial_weights
-    from dragon_ms.train.step import make_step
+    from dragon_ms.train.step.train_step import make_step
 
     steps = {}
 
@@ -90,7 +90,7 @@ def shared_step():
 
 @pytest.fixture
 def reused_graphs(monkeypatch, shared_step):
-    monkeypatch.setattr("dragon_ms.train.step.make_step", shared_step)
+    monkeypatch.setattr("dragon_ms.train.step.train_step.make_step", shared_step)
 
 
 @pytest.fixture

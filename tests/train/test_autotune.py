@@ -6,8 +6,8 @@ import sys
 import pytest
 
 from dragon_ms.config.training.autotune import Autotune
-from dragon_ms.train import autotune
-from dragon_ms.train.autotune import Probe, run_probe, search
+from dragon_ms.train.setup import autotune
+from dragon_ms.train.setup.autotune import Probe, run_probe, search
 from tests.train.conftest import flags_of, interrupt_after
 from tests.train.tiny import tiny_config
 

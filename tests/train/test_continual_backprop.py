@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from dragon_ms.checkpoint import open_checkpoint
-from dragon_ms.train.rates import Rates
+from dragon_ms.train.optim.rates import Rates
 from tests.train.conftest import flags_of, records
 from tests.train.tiny import batch_of, reader, snapshot, tiny_config
 
@@ -26,7 +26,7 @@ def random_batch(seed):
 
 @pytest.fixture(scope="module")
 def meter(shared_step):
-    from dragon_ms.train.neuron_activity import ActivityMeter
+    from dragon_ms.train.methods.neuron_activity import ActivityMeter
 
     return ActivityMeter(tiny_config(vocab_size=259).model_settings, None)
 
@@ -34,7 +34,7 @@ def meter(shared_step):
 @pytest.fixture
 def method(shared_step, meter, monkeypatch):
     """`method(**keys)` gives the tiny step, and continual backprop around it."""
-    from dragon_ms.train import continual_backprop
+    from dragon_ms.train.methods import continual_backprop
 
     monkeypatch.setattr(continual_backprop, "ActivityMeter", lambda *_: meter)
 

@@ -10,8 +10,8 @@ import pytest
 from dragon_ms.checkpoint import open_checkpoint
 from dragon_ms.config.training.gdpo import GdpoSettings, HardGate
 from dragon_ms.errors import DataError
-from dragon_ms.train.gdpo.objective import advantages, bounded, clipped_loss, gated
-from dragon_ms.train.gdpo.rewards import Reward
+from dragon_ms.train.methods.gdpo.objective import advantages, bounded, clipped_loss, gated
+from dragon_ms.train.methods.gdpo.rewards import Reward
 from tests.train.conftest import flags_of, records
 
 REWARDS = """

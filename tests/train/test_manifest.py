@@ -8,7 +8,7 @@ import yaml
 
 from dragon_ms.config import dump_config, parse_config
 from dragon_ms.run_folder.metrics import read_metrics
-from dragon_ms.train.manifest import build_manifest
+from dragon_ms.train.setup.manifest import build_manifest
 
 DENSE = {"memory_system": "linear_attention", "executor": "dense_score_short_context"}
 SMALL = {"n_layer": 2, "n_embd": 32, "n_head": 2, "mlp_internal_dim_multiplier": 4}

@@ -10,8 +10,8 @@ from dragon_ms.config import parse_config, parse_model_settings
 from dragon_ms.errors import ConfigError
 from dragon_ms.model.init import initial_weight
 from dragon_ms.model.weights import read_under
-from dragon_ms.train.new_run import check_new_run
-from dragon_ms.train.source import Source
+from dragon_ms.train.setup.new_run import check_new_run
+from dragon_ms.train.setup.source import Source
 
 MODEL = {"n_embd": 8, "n_head": 2, "latent_total": 32, "vocab_size": 16, "rotary_embedding": "rope"}
 

@@ -3,7 +3,7 @@
 import pytest
 
 from dragon_ms.config import load_config, parse_config
-from dragon_ms.train.planning.rehearsal import rehearse, shrink
+from dragon_ms.planning.rehearsal import rehearse, shrink
 from tests.train.test_gdpo import GDPO, JOB, write_task
 from tests.train.tiny import MODEL
 

@@ -7,7 +7,7 @@ import pytest
 
 from dragon_ms.config.training.optimization import MuonSettings
 from dragon_ms.model.weights import weight_specs
-from dragon_ms.train.rates import Rates
+from dragon_ms.train.optim.rates import Rates
 from tests.train.conftest import flags_of
 from tests.train.tiny import batch_of, reader, snapshot, tiny_config
 
@@ -80,7 +80,7 @@ def test_muon_on_tensors_and_with_joined_heads(shared_step):
     """A device computes on Tensors, where the CPU takes NumPy views."""
     from mindspore import Tensor
 
-    from dragon_ms.train.muon import matrix_shape, muon_update
+    from dragon_ms.train.optim.muon import matrix_shape, muon_update
 
     settings = MuonSettings(split_decoder_heads=False, ns_steps=2)
     shape = matrix_shape(settings, weight_specs(tiny_config(vocab_size=8, n_head=4).model_settings)["encoder"])

@@ -5,8 +5,8 @@ import pytest
 from dragon_ms.config import dump_config, load_config, parse_config
 from dragon_ms.errors import ConfigError
 from dragon_ms.model.weights import weight_specs
-from dragon_ms.train.modules import module_of
-from dragon_ms.train.rates import rates_at
+from dragon_ms.train.optim.modules import module_of
+from dragon_ms.train.optim.rates import rates_at
 from tests.train.tiny import tiny_config
 
 FROM_WEIGHTS = {"load_checkpoint": "parent"}

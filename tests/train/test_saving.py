@@ -13,7 +13,8 @@ import pytest
 from dragon_ms.checkpoint import CheckpointStore, open_checkpoint
 from dragon_ms.config import parse_config
 from dragon_ms.parallel import World
-from dragon_ms.train import folder, saving
+from dragon_ms.train import saving
+from dragon_ms.train.setup import folder
 from tests.train.conftest import RUN, after_steps, interrupt_after, records
 from tests.train.test_bad_input import contents, spoil_steps
 

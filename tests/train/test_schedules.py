@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from dragon_ms import runtime
 from dragon_ms.config import parse_config
 from dragon_ms.errors import ConfigError
-from dragon_ms.train.schedules import learning_rate
+from dragon_ms.train.optim.schedules import learning_rate
 
 TOTAL = 20
 WARM = {"learning_rate": 0.5, "warmup_steps": 4, "total_steps": TOTAL}

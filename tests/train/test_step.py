@@ -5,7 +5,7 @@ import pytest
 
 from dragon_ms.config.training.optimization import LossScale
 from dragon_ms.model.weights import weight_specs
-from dragon_ms.train.loss_scale import LossScaler
+from dragon_ms.train.optim.loss_scale import LossScaler
 from tests.model.test_golden import EXPECTED, PATHWAY, pathway_weights
 from tests.train.tiny import batch_of, make_step, reader, snapshot, tiny_config
 

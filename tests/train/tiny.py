@@ -21,7 +21,7 @@ def tiny_config(overrides=(), **model):
 
 def make_step(config, weights=None):
     runtime.configure(config.context)
-    from dragon_ms.train.step import TrainStep
+    from dragon_ms.train.step.train_step import TrainStep
 
     step = TrainStep(config, config.training_model_settings, World())
     step.load_weights(reader(weights or initial_weights(step.model.settings, config.seed)))

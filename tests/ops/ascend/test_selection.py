@@ -20,7 +20,7 @@ from dragon_ms.ops.ascend.trial import Outcome
 from dragon_ms.ops.backends import Backends
 from dragon_ms.ops.encode import EncodeSpec
 from dragon_ms.ops.normalized_attention import NormalizedAttentionSpec
-from dragon_ms.train.kernel_choice import job_piece
+from dragon_ms.train.step.kernel_choice import job_piece
 from tests.train.tiny import tiny_config
 
 SPEC = EncodeSpec(heads=2, width=16, neurons=64)

@@ -12,7 +12,7 @@ pytest.importorskip("ascendnpuir", reason=compiler_missing())
 from dragon_ms import runtime
 from dragon_ms.config import load_config
 from dragon_ms.ops.ascend import checks, lowering, runner, suite
-from dragon_ms.train.kernel_choice import job_calls
+from dragon_ms.train.step.kernel_choice import job_calls
 
 FOLDER = Path(__file__).parents[3] / "configs" / "ascend"
 FILES = sorted(path.name for path in FOLDER.glob("*.yaml"))

@@ -1,0 +1,1 @@
+"""MindSpore's strategy files: which rank holds which slice."""

@@ -1,0 +1,62 @@
+"""Completes a job's settings as training would, whether or not its data is on this machine."""
+
+import glob
+import logging
+import os
+
+from dragon_ms.config import Config
+from dragon_ms.config.data import LoaderSettings, MegatronDataLoader, MockDataLoader, TextDataLoader, TokenizerSettings
+from dragon_ms.config.loader.paths import expand_home
+from dragon_ms.data import build_tokenizer
+from dragon_ms.errors import DragonError
+from dragon_ms.train.setup.job import open_alone, with_vocabulary
+from dragon_ms.train.setup.source import open_source
+
+logger = logging.getLogger(__name__)
+_GUESSED_VOCABULARY = 256
+
+
+def with_data_if_present(config: Config) -> tuple[Config, list[str] | None]:
+    """Opens the data as a run would, and gives its description. Nothing is downloaded for that."""
+    datasets = [each.data_loader for each in (config.train_dataset, config.eval_dataset) if each]
+    awaits_parent = config.load_checkpoint and not config.load_checkpoint.exists()  # and so for its tokenizer
+    if awaits_parent or not (config.train_dataset and all(map(_is_present, datasets))):
+        return without_data(config), None
+    if source := open_source(config):
+        config = source.under(config)
+    data = open_alone(config, source).data
+    return with_vocabulary(config, data), data.describe(config.runner_config.max_steps, config.do_eval)
+
+
+def without_data(config: Config) -> Config:
+    """The model takes the keys that it lacks from `load_checkpoint`, if that exists yet, and from the tokenizer."""
+    if config.load_checkpoint and config.load_checkpoint.exists() and (source := open_source(config)):
+        config = source.under(config)
+    settings = config.model_settings.replace(vocab_size=config.model_settings.vocab_size or _vocabulary(config))
+    return config.with_model(settings.with_trigger(lambda text: [0]))  # which ids trigger changes no shape
+
+
+def _is_present(loader: LoaderSettings) -> bool:
+    """A blend that is here in part counts, so that its missing corpus is named."""
+    if isinstance(loader, MegatronDataLoader):
+        return any(
+            expand_home(f"{prefix}{end}").is_file() for prefix in loader.config.prefixes for end in ("", ".bin", ".idx")
+        )
+    if isinstance(loader, TextDataLoader):
+        path = str(loader.path)
+        return loader.source == "local_text" and (os.path.exists(path) or bool(glob.glob(path, recursive=True)))
+    return True
+
+
+def _vocabulary(config: Config) -> int:
+    loader = config.train_dataset and config.train_dataset.data_loader
+    holds_text = loader is None or isinstance(loader, TextDataLoader)
+    tokenizer = config.tokenizer or TokenizerSettings(type="byte" if holds_text else "pretokenized")
+    try:
+        return build_tokenizer(tokenizer, loader.vocab_size if isinstance(loader, MockDataLoader) else None).vocab_size
+    except DragonError:
+        if not tokenizer.can_be_fitted:
+            raise
+    size = tokenizer.vocab_size or tokenizer.mergeable_vocab_size or _GUESSED_VOCABULARY
+    logger.warning("The vocabulary is not fitted yet, so it is taken to have %d tokens", size)
+    return size

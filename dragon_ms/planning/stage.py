@@ -1,0 +1,135 @@
+"""One rank's step, compiled by MindSpore's real compiler in a dry run: for a device, on a virtual NPU."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from dragon_ms import runtime
+from dragon_ms.config import Config
+from dragon_ms.config.training.run import ContextSettings
+from dragon_ms.ops.backends import Backends
+from dragon_ms.parallel import World
+from dragon_ms.parallel.job import join_stock
+from dragon_ms.parallel.layout import Layout
+from dragon_ms.planning.compiled_graph import CompiledGraph, Operation, read_graph
+
+# The share of its tensor that each of n ranks sends in a ring.
+_SENT = {
+    "AllReduce": lambda n: 2 * (n - 1) / n,
+    "AllGather": lambda n: (n - 1) / n,
+    "ReduceScatter": lambda n: (n - 1) / n,
+    "AlltoAll": lambda n: (n - 1) / n,
+    "Send": lambda n: 1,
+    "Receive": lambda n: 0,
+}
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """One kind of collective in one step."""
+
+    operation: str
+    across: str
+    """The mesh axes along which its ranks differ."""
+    calls: int
+    bytes: int
+    """Of the whole tensors."""
+    sent_bytes: int
+
+
+@dataclass(frozen=True)
+class StagePlan:
+    rank: int
+    slices: dict[str, tuple[int, ...]]
+    resident_bytes: int
+    """Weights, optimizer state and gradient buffers."""
+    activation_bytes: int
+    traffic: list[Traffic]
+    operators: dict[str, str]
+
+    @property
+    def memory_bytes(self) -> int:
+        return self.resident_bytes + self.activation_bytes
+
+
+def dry_environment(rank: int, size: int, dumps: Path, backend: bool) -> dict[str, str]:
+    """Stops each compile before the backend or after it, and keeps the front end's last form of its graph."""
+    return {
+        "MS_SIMULATION_LEVEL": "1" if backend else "0",
+        "RANK_ID": str(rank),
+        "RANK_SIZE": str(size),
+        "MS_DEV_SAVE_GRAPHS": "1",
+        "MS_DEV_SAVE_GRAPHS_PATH": str(dumps),
+        "MS_DEV_DUMP_IR_PASSES": "validate",
+    }
+
+
+def compile_stage(config: Config, rank: int, partitioned: bool, kernels: bool, dumps: Path) -> StagePlan:
+    """Runs in a process of its own, under `dry_environment`. A GPU job is built as for an NPU, which is like enough."""
+    on_cpu, layout = config.context.device_target == "CPU", Layout.from_config(config)
+    runtime.configure(ContextSettings(device_target="CPU" if on_cpu else "Ascend"))
+    from mindspore import nn
+
+    from dragon_ms.ops.ascend.autotune import Untried
+    from dragon_ms.train.step.train_step import step_class
+
+    nn.Cell.init_parameters_data = lambda *_, **__: {}  # the weights get no memory
+    groups: dict[str, list[int]] = {}
+    if on_cpu:
+        from dragon_ms.parallel.cpu_cluster.front_end import compile_only
+
+        compile_only(rank, layout.size, groups)
+        dry, backends = World(), Backends(config.model_settings.fused_kernels)
+    else:
+        dry, backends = join_stock(partitioned) if layout.size > 1 else World(), Backends(kernels and "auto", Untried())
+
+    def create_group(name: str, ranks: Sequence[int]) -> str:
+        name = dry.create_group(name, ranks)
+        groups[name] = list(ranks)
+        return name
+
+    world = World(rank, layout.size, create_group=create_group, partitioned=partitioned)
+    step = step_class(world)(config, config.training_model_settings, world, backends)
+    runs = step.compile()
+    files = sorted(dumps.rglob("*_validate_*.ir"), key=lambda file: file.stem.rpartition("_")[2])[-len(runs) :]
+    graphs = [read_graph(file.read_text(errors="replace")) for file in files]
+    return StagePlan(
+        rank,
+        step.weight_shapes(),
+        sum({name: size for graph in graphs for name, size in graph.parameters.items()}.values()),
+        max(graph.peak_bytes for graph in graphs) + step.waiting_state_bytes(),
+        _traffic(graphs, runs, layout, groups),
+        step.model.backends(),
+    )
+
+
+def _traffic(
+    graphs: list[CompiledGraph], runs: list[int], layout: Layout, groups: dict[str, list[int]]
+) -> list[Traffic]:
+    calls, moved, sent = Counter[tuple[str, str]](), Counter[tuple[str, str]](), Counter[tuple[str, str]]()
+    for graph, count in zip(graphs, runs, strict=True):
+        for operation in graph.operations:
+            if operation.name in _SENT:
+                ranks = _ranks(operation, groups)
+                kind = operation.name, "stages" if operation.name in ("Send", "Receive") else _axes(ranks, layout)
+                tensors = operation.outputs if operation.name in ("AllGather", "Receive") else operation.inputs
+                size = count * sum(tensor.bytes for tensor in tensors)
+                calls[kind] += count
+                moved[kind] += size
+                sent[kind] += round(size * _SENT[operation.name](len(ranks)))
+    return [Traffic(*kind, calls[kind], size, sent[kind]) for kind, size in moved.most_common()]
+
+
+def _ranks(operation: Operation, groups: dict[str, list[int]]) -> list[int]:
+    listed = operation.attributes.get("group_rank_ids", "")
+    return groups.get(operation.attributes["group"]) or [int(rank) for rank in re.findall(r"\d+", listed)]
+
+
+def _axes(ranks: Sequence[int], layout: Layout) -> str:
+    coordinates = zip(*map(layout.place, ranks or range(layout.size)), strict=True)
+    names = ("stages", "data", "context", "model")
+    return " x ".join(name for name, values in zip(names, coordinates, strict=True) if len(set(values)) > 1)

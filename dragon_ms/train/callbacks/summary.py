@@ -1,0 +1,66 @@
+"""The first lines of a run's log."""
+
+import logging
+from collections import defaultdict
+
+from dragon_ms.config import Config
+from dragon_ms.config.training.run import ContextSettings
+from dragon_ms.config.training.transfer import InitTransfer
+from dragon_ms.model.flops import training_flops_per_token
+from dragon_ms.model.weights import parameter_count
+from dragon_ms.ops.backends import Backends
+from dragon_ms.parallel.layout import Layout
+from dragon_ms.runtime import device_of
+from dragon_ms.train.setup.job import Job
+from dragon_ms.train.setup.start import Start
+
+logger = logging.getLogger(__name__)
+
+
+def log_summary(job: Job, operators: Backends) -> None:
+    config, data, start, total_steps = job.config, job.data, job.start, job.total_steps
+    settings, rows = config.training_model_settings, config.global_batch_size
+    flops = training_flops_per_token(settings, config.kernel_block_size)
+    lines = [
+        *data.describe(total_steps, config.do_eval),
+        f"Model: {parameter_count(settings):,} parameters; {settings.describe()}",
+        f"Device: {config.context.device_target}, {settings.compute_dtype}, {Layout.from_config(config).describe()}",
+        *_accelerator(config.context),
+        "Operators: " + ", ".join(f"{name} ({form})" for name, form in operators.chosen.items()),
+        *_slower_forms(operators),
+        f"Steps: {total_steps:,} of {rows:,} x {settings.seq_length:,} tokens, "
+        f"{rows * settings.seq_length * flops / 1e9:,.2f} GFLOPs each",
+        *_origin(config, start),
+    ]
+    if config.context.device_target != "CPU" and not config.loss_monitor.peak_tflops:
+        lines.append("For model FLOP utilisation, give MFLossMonitor the device's peak_tflops")
+    for line in lines:
+        logger.info(line)
+
+
+def _accelerator(context: ContextSettings) -> list[str]:
+    if (device := device_of(context)) is None:
+        return []
+    limit = f", of which max_device_memory allows {context.max_device_memory}" if device.is_limited_by(context) else ""
+    return [f"Chip: {device}, with {device.free_bytes / 2**30:.1f} GiB free{limit}"]
+
+
+def _slower_forms(operators: Backends) -> list[str]:
+    names_by_reason = defaultdict(list)
+    for name, reason in operators.declined.items():
+        names_by_reason[reason].append(name)
+    return [f"The slower plain form runs {', '.join(names)}: {reason}" for reason, names in names_by_reason.items()]
+
+
+def _origin(config: Config, start: Start) -> list[str]:
+    if start.checkpoint:
+        return [f"Resuming after step {start.done}, from {start.checkpoint.path}"]
+    if not start.weights:
+        return []
+    changes = start.weights.settings.differences(config.training_model_settings)
+    transfer, unset = config.training.init_transfer.to_mapping(), InitTransfer().to_mapping()
+    return [
+        f"Starting from the weights in {start.weights.path}",
+        *(f"  init_transfer: {key} {value}" for key, value in transfer.items() if value != unset[key]),
+        *(f"  {key} was {before}, and is {after}" for key, (before, after) in changes.items()),
+    ]

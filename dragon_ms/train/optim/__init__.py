@@ -1,0 +1,1 @@
+"""From a gradient to an update: optimizers, rates and the loss scale."""

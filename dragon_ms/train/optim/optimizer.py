@@ -1,0 +1,144 @@
+"""AdamW and Muon, with clipping and the skip of non-finite gradients, as one part of the step's graph."""
+
+import math
+from collections.abc import Mapping
+
+import mindspore as ms
+import numpy as np
+from mindspore import Parameter, ParameterTuple, Tensor, nn, ops
+
+from dragon_ms.checkpoint import Box
+from dragon_ms.config import Config
+from dragon_ms.model.language_model import LanguageModel
+from dragon_ms.model.weights import weight_specs
+from dragon_ms.ops.adamw import AdamwSpec
+from dragon_ms.ops.sum_of_squares import SumOfSquaresSpec
+from dragon_ms.ops.sum_of_squares.plain import PlainSumOfSquares
+from dragon_ms.train.optim.muon import Momentum, matrix_shape, muon_targets, muon_update
+from dragon_ms.train.optim.rates import Rates
+
+RATE, WEIGHT_DECAY, GRAD_SCALE = 0, 4, 7  # places among the adamw operator's eight scalars
+_CLIP_EPS = 1e-6  # MindFormers' value
+
+NO_UPDATE = np.array([0, 0, 0, 1, 0, 1, 1, 0], np.float32)
+"""Scalars that leave weights and moments alone: the gradient is not complete yet."""
+
+
+class GlobalNorm(nn.Cell):
+    """The Euclidean norm [1] of all gradients together."""
+
+    def __init__(self, sum_of_squares: nn.Cell | None = None) -> None:
+        super().__init__(auto_prefix=False)
+        self.sum_of_squares = PlainSumOfSquares(SumOfSquaresSpec()) if sum_of_squares is None else sum_of_squares
+
+    def squares(self, grads: tuple[Tensor, ...]) -> Tensor:
+        return ops.concat([self.sum_of_squares(grad) for grad in grads])
+
+    def construct(self, grads: tuple[Tensor, ...]) -> Tensor:
+        return ops.sqrt(self.squares(grads).sum(keepdims=True))
+
+
+class WholeWeights:
+    """Joins the slices that ranks hold of a tensor shaped like a weight. Here each rank holds all of it."""
+
+    def gather(self, name: str, part: Tensor) -> Tensor:
+        return part
+
+    def box(self, name: str) -> Box:
+        return ()
+
+
+class Optimizer(nn.Cell):
+    """Updates `weights` in place from gradients that are sums over tokens, and returns the norm of their mean.
+
+    An update is `prepare`, the graph, and `finish` unless the norm is not finite. The mean, the clip and the skip
+    fold into one factor that is applied as each gradient is read.
+    """
+
+    def __init__(self, model: LanguageModel, weights: Mapping[str, Parameter], config: Config) -> None:
+        super().__init__(auto_prefix=False)
+        self._settings, self._specs = config.optimizer, weight_specs(model.settings)
+        self.names = tuple(name for name in weights if self._specs[name].trainable)
+        self.weights = ParameterTuple(weights[name] for name in self.names)
+        self.first_moments = self.weights.clone("adam_m", init="zeros")
+        self.second_moments = self.weights.clone("adam_v", init="zeros")  # Muon keeps its direction here
+        targets = muon_targets(self._settings.muon, self._specs) if self._settings.type == "Muon" else []
+        self.muon_names = tuple(name for name in targets if name in self.names)
+        self.by_muon = tuple(name in targets for name in self.names)
+        self.max_norm = config.runner_wrapper.max_grad_norm if config.runner_wrapper.use_clip_grad else None
+        self.max_value = self._settings.grad_clip_value
+        self.norm, self.whole = GlobalNorm(model.operators.build(SumOfSquaresSpec())), WholeWeights()
+        self.adamw, self.momentum = model.operators.build(AdamwSpec()), Momentum(self._settings.muon)
+
+        self._rates = Rates(0, 0)
+        self.multipliers = Parameter(self._multipliers(), "adam_multipliers", requires_grad=False)
+        slots = np.eye(8, dtype=np.float32)
+        self.scale_slot, self.other_slots = Tensor(slots[GRAD_SCALE]), Tensor(1 - slots[GRAD_SCALE])
+        self.zero = Tensor([0], ms.float32)
+
+    def moments(self) -> dict[str, Parameter]:
+        """By their names in a checkpoint. A weight that Muon updates has a first moment only: its momentum."""
+        first = {f"adam_m.{name}": moment for name, moment in zip(self.names, self.first_moments, strict=True)}
+        second = zip(self.names, self.second_moments, strict=True)
+        return first | {f"adam_v.{name}": moment for name, moment in second if name not in self.muon_names}
+
+    def prepare(self, rates: Rates | float, update: int, total_weight: float) -> np.ndarray:
+        """The scalars of update number `update` (from 1), for a gradient of loss weights that sum to `total_weight`.
+
+        They are made on the host: in float32, 1 - 0.999 ** 1 would keep only four digits.
+        """
+        rates = rates if isinstance(rates, Rates) else Rates(rates, self._settings.weight_decay)
+        before, self._rates = self._rates, rates
+        if rates.factors != before.factors:
+            set_slice(self.multipliers, self._multipliers())
+        (beta1, beta2), eps = self._settings.betas, self._settings.eps
+        scale = 1 / total_weight if 0 < total_weight < math.inf else 1  # never 0, which marks an unfinished step
+        biases = 1 - beta1**update, 1 - beta2**update
+        return np.array([rates.lr, beta1, beta2, eps, rates.weight_decay, *biases, scale], np.float32)
+
+    def construct(self, grads: tuple[Tensor, ...], scalars: Tensor) -> Tensor:
+        scale = (scalars * self.scale_slot).sum(keepdims=True)
+        norm = self.norm(grads) * scale
+        if self.max_norm is not None:
+            scale = scale * ops.minimum(self.max_norm / (norm + _CLIP_EPS), 1.0)
+        scale = ops.select(ops.isfinite(norm), scale, self.zero)
+        own = ops.unstack(self.multipliers * (scalars * self.other_slots + self.scale_slot * scale))
+        for i in range(len(grads)):
+            grad = grads[i]
+            if self.max_value is not None:
+                grad = ops.minimum(ops.maximum(grad, -self.max_value / scale), self.max_value / scale)
+            if self.by_muon[i]:
+                done = self.momentum(self.first_moments[i], self.second_moments[i], grad, scale)
+            else:
+                done = self.adamw(self.weights[i], self.first_moments[i], self.second_moments[i], grad, own[i])
+            norm = ops.depend(norm, done)
+        return norm
+
+    def finish(self) -> None:
+        """Moves Muon's weights along the directions that the graph has left."""
+        muon = self._settings.muon
+        for name in self.muon_names:
+            index, spec = self.names.index(name), self._specs[name]
+            direction = _operand(self.whole.gather(name, self.second_moments[index]))
+            update = muon_update(muon, direction.reshape(matrix_shape(muon, spec))).reshape(spec.shape)
+            weight, rate = self.weights[index], self._rates.lr * self._rates.factor(name)
+            kept = 1 - rate * self._rates.weight_decay * spec.decays
+            set_slice(weight, _operand(weight) * kept - update[self.whole.box(name) or ...] * rate)
+
+    def _multipliers(self) -> Tensor:
+        """[weights, 8]: what each weight's scalars are multiplied by."""
+        table = np.ones((len(self.names), 8), np.float32)
+        table[:, RATE] = [self._rates.factor(name) for name in self.names]
+        table[:, WEIGHT_DECAY] = [self._specs[name].decays for name in self.names]
+        return Tensor(table)
+
+
+def _operand(tensor: Tensor) -> Tensor | np.ndarray:
+    """On CPU a NumPy view: outside a graph, MindSpore's dispatch there costs more than a small product."""
+    return tensor.asnumpy() if ms.get_context("device_target") == "CPU" else tensor
+
+
+def set_slice(parameter: Parameter, values: Tensor | np.ndarray) -> None:
+    """Sets this rank's part of a Parameter. It stays marked as sliced, or a later compile would cut it again."""
+    values = values if isinstance(values, Tensor) else Tensor(np.ascontiguousarray(values, np.float32))
+    parameter.set_data(values, slice_shape=parameter.sliced)

@@ -1,0 +1,127 @@
+"""The stored model that a job names, and what the job inherits from it: settings and tokenizer."""
+
+import logging
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from dragon_ms.checkpoint import StoredModel, open_model
+from dragon_ms.checkpoint.store import CHECKPOINT_FOLDER, TOKENIZER_FOLDER
+from dragon_ms.checkpoint.stored_model import tokenizer_of
+from dragon_ms.config import Config, parse_model_settings
+from dragon_ms.config.model.low_bit import inherited_quant
+from dragon_ms.config.tokenizer import TokenizerSettings
+from dragon_ms.data import Tokenizer, load_tokenizer
+from dragon_ms.data.tokenizers.vocabulary import is_copy_of
+from dragon_ms.errors import ConfigError, DataError
+from dragon_ms.train.setup.transfer import check_backbone, same_vocabulary
+
+logger = logging.getLogger(__name__)
+_FITTED_KINDS = {"char": "char", "sentencepiece": "sentencepiece", "bpe": "hugging_face"}
+
+
+@dataclass(frozen=True)
+class Source:
+    model: StoredModel
+    vocabulary: StoredModel | None
+    """The model whose ids the job uses. Only `init_transfer` makes it another than `model`, or none."""
+    asked: TokenizerSettings | None = None
+    """The job's own `tokenizer` section."""
+
+    def under(self, config: Config) -> Config:
+        """The job's settings, with the model keys that they leave unset taken from the stored model."""
+        stated = config.model_settings.to_mapping(stated_only=True)
+        stored = self.model.settings.to_mapping()
+        if stated.get("model_type", stored["model_type"]) != stored["model_type"]:
+            raise ConfigError(
+                f"{self.model.path} holds a {stored['model_type']} model, but model_type is {stated['model_type']}."
+            )
+        stored["vocab_size"] = self.vocabulary.settings.vocab_size if self.vocabulary else None
+        for rivals in self.model.settings.rivals:  # two ways to say one thing: the job's wins, else the first
+            chosen = next((key for key in rivals if stated.get(key) is not None), rivals[0])
+            stored = {key: value for key, value in stored.items() if key == chosen or key not in rivals}
+        if "quant" in stated:
+            stored["quant"] = inherited_quant(stored["quant"], stated["quant"])
+        config = config.with_model(parse_model_settings(_laid_over(stored, stated)))
+        if self.vocabulary:
+            self.vocabulary.check_fits(config.training_model_settings)
+        check_backbone(self.model, config.training_model_settings)
+        return config
+
+    def tokenizer(self, config: Config) -> Tokenizer | None:
+        """The stored tokenizer, unless the settings give a complete one. A vocabulary is never fitted again."""
+        if self.vocabulary is None or self.vocabulary.tokenizer_dir is None:
+            return None
+        stored, asked = tokenizer_of(self.vocabulary), config.tokenizer
+        if asked is None or is_copy_of(stored, asked):
+            return stored
+        return stored if _would_be_fitted(asked) and stored.kind not in ("byte", "pretokenized") else None
+
+    def check_tokenizer(self, tokenizer: Tokenizer) -> None:
+        """For a run that starts from these weights."""
+        asked = self.asked
+        if self.vocabulary and asked and _would_be_fitted(asked):
+            size = asked.vocab_size or tokenizer.vocab_size
+            if _FITTED_KINDS[asked.type] != tokenizer.kind or size < tokenizer.vocab_size:
+                raise ConfigError(
+                    f"The tokenizer section asks for a new vocabulary, but the weights in {self.vocabulary.path} have "
+                    f"their own ({tokenizer}). Remove the section, or fine-tune with a new embedding and head: "
+                    "training.init_transfer.fresh_vocabulary."
+                )
+            if size > tokenizer.vocab_size:  # it may be the parent's own section: a fit to a short text stops early
+                logger.warning(
+                    "The job keeps its parent's vocabulary (%s). "
+                    "To fit one of %d ids, set training.init_transfer.fresh_vocabulary",
+                    *(tokenizer, size),
+                )
+        if self.vocabulary and not same_vocabulary(stored := tokenizer_of(self.vocabulary), tokenizer):
+            raise ConfigError(
+                f"The model in {self.vocabulary.path} was trained with another tokenizer ({stored}) than this job's "
+                f"({tokenizer}). Remove the tokenizer section to use the model's own, or fine-tune with a new "
+                "embedding and head: training.init_transfer.fresh_vocabulary."
+            )
+
+
+def open_source(config: Config) -> Source | None:
+    """`eval` and `predict` take their own folder's model by default."""
+    trains = config.run_mode in ("train", "finetune")
+    has_checkpoints = any((config.output_dir / CHECKPOINT_FOLDER).glob("step_*"))
+    if config.load_checkpoint is None:
+        if not (trains or has_checkpoints):
+            raise ConfigError(
+                f"run_mode {config.run_mode} needs a model, and {config.output_dir} holds no checkpoint. "
+                "Set load_checkpoint to a run folder, a checkpoint or an export."
+            )
+        return None if trains else _as_it_is(open_model(config.output_dir))
+    # A resumed fine-tune no longer depends on its parent, which may have been moved or pruned.
+    if trains and config.launch_mode.startswith("resume") and has_checkpoints:
+        return _as_it_is(open_model(config.output_dir))
+    model, transfer = open_model(config.load_checkpoint), config.training.init_transfer
+    if trains and transfer.fresh_vocabulary:
+        return Source(model, None)
+    if trains and transfer.interface_checkpoint_path and transfer.reads_interface_ends:
+        return Source(model, open_model(transfer.interface_checkpoint_path), config.tokenizer)
+    return Source(model, model, config.tokenizer)
+
+
+def resumed_tokenizer(config: Config) -> Tokenizer | None:
+    """The run's own copy, while its settings name the vocabulary file that the copy was made from."""
+    folder, asked = config.output_dir / TOKENIZER_FOLDER, config.tokenizer
+    with suppress(DataError):  # without a whole copy, the settings alone serve
+        if asked and folder.is_dir() and is_copy_of(stored := load_tokenizer(folder), asked):
+            return stored
+    return None
+
+
+def _would_be_fitted(asked: TokenizerSettings) -> bool:
+    return asked.can_be_fitted and not (asked.vocab_path and asked.vocab_path.exists())
+
+
+def _as_it_is(model: StoredModel) -> Source:
+    return Source(model, model)
+
+
+def _laid_over(base: Any, top: Any) -> Any:
+    if not (isinstance(base, dict) and isinstance(top, dict)):
+        return top
+    return base | {key: _laid_over(base.get(key), value) for key, value in top.items()}

@@ -1,0 +1,1 @@
+"""One optimizer update: the host's side, and the graphs that it runs."""
