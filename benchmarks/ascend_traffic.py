@@ -17,11 +17,12 @@ import numpy as np
 
 from dragon_ms import runtime
 from dragon_ms.config import Config, load_config
-from dragon_ms.ops.ascend import hivm, toolchain
-from dragon_ms.ops.ascend.runner import Launch, Placeholder, Variant, numpy_type
+from dragon_ms.ops.backends.ascend import toolchain
+from dragon_ms.ops.backends.ascend.runner import Launch, Placeholder, Variant, numpy_type
 from dragon_ms.planning.compiled_graph import CompiledGraph, Operation, read_graph
 from dragon_ms.planning.stage import dry_environment
 from dragon_ms.train.step.kernel_choice import job_calls, job_piece
+from dragon_ms.verify.ascend import hivm
 
 FILES = [Path(__file__).parents[1] / "configs" / "ascend" / f"bdh_{size}.yaml" for size in ("25m", "800m")]
 VIEWS = ("Reshape", "ExpandDims", "Squeeze", "StopGradient", "Shape")
@@ -40,8 +41,8 @@ def layer_graph(config: Config, fused: bool, dumps: Path) -> CompiledGraph:
     from mindspore import Tensor, nn, ops
 
     from dragon_ms.model.bdh import BDH
-    from dragon_ms.ops.backends import Backends
-    from dragon_ms.ops.product import multiply_as_on_devices
+    from dragon_ms.ops.core.product import multiply_as_on_devices
+    from dragon_ms.ops.dispatch import Backends
 
     class Layer(nn.Cell):
         def __init__(self, block: nn.Cell) -> None:
@@ -89,7 +90,7 @@ def graph_bytes(graph: CompiledGraph) -> Bytes:
 
 def handed_over(launch: Launch) -> int:
     """At these even sizes, all programs of a launch pass on the same."""
-    from dragon_ms.ops.ascend.lowering import lower
+    from dragon_ms.verify.ascend.lowering import lower
 
     module = lower(Variant.of(launch))
     if not module.workspace_bytes:

@@ -54,8 +54,8 @@ def _check_cpu() -> int:
     print(f"C++ operators: {instruction_set}, {native.thread_count()} threads" if instruction_set else native.NOT_BUILT)
     runtime.configure()
 
-    from dragon_ms.ops.check import TOLERANCE
-    from dragon_ms.ops.selftest import run_all
+    from dragon_ms.verify.operators.check import TOLERANCE
+    from dragon_ms.verify.operators.selftest import run_all
 
     print(f"{'operator':22}{'case':45}{'form':8}{'output':>9}{'gradient':>10}")
     verdicts = []

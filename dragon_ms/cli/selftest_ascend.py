@@ -9,13 +9,14 @@ from dragon_ms import runtime
 from dragon_ms.config import load_config
 from dragon_ms.config.training.run import ContextSettings
 from dragon_ms.errors import ConfigError
-from dragon_ms.ops.ascend import suite, toolchain, trial
-from dragon_ms.ops.ascend.calls import Call
-from dragon_ms.ops.ascend.runner import COMPUTE_TYPES
+from dragon_ms.ops.backends.ascend import toolchain, trial
+from dragon_ms.ops.backends.ascend.calls import Call
+from dragon_ms.ops.backends.ascend.runner import COMPUTE_TYPES
 from dragon_ms.runtime.device import INSTEAD
+from dragon_ms.verify.ascend import suite
 
 if TYPE_CHECKING:
-    from dragon_ms.ops.ascend.checks import Report
+    from dragon_ms.verify.ascend.checks import Report
 
 NamedCalls = list[tuple[str, Call]]
 
@@ -74,7 +75,7 @@ def _figure(value: float | None, form: str = ".1e") -> str:
 
 
 def _simulate(calls: NamedCalls, only_compile: bool) -> list[bool]:
-    from dragon_ms.ops.ascend import checks, hivm, lowering
+    from dragon_ms.verify.ascend import checks, hivm, lowering
 
     limits = "UB {}, L1 {} and L0C {}".format(*(size // 1024 for size in hivm.ON_CHIP_BYTES.values()))
     print(f"{_versions('triton-ascend', 'ascendnpu-ir')}. The chip has {limits} KiB.")

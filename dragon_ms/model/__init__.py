@@ -9,7 +9,7 @@ from dragon_ms.config.model.transformer import TransformerSettings
 
 if TYPE_CHECKING:
     from dragon_ms.model.language_model import LanguageModel
-    from dragon_ms.ops.backends import Backends
+    from dragon_ms.ops.dispatch import Backends
 
 
 def new_model(

@@ -16,7 +16,7 @@ from dragon_ms.model.state import State
 from dragon_ms.model.stepper import Stepper
 from dragon_ms.model.variants.fast_steps import FastSteps
 from dragon_ms.model.weights import weight_specs
-from dragon_ms.ops.backends import Backends
+from dragon_ms.ops.dispatch import Backends
 
 UNSHARED = ("embed", "lm_head")  # every other weight serves all layers
 

@@ -14,11 +14,11 @@ from dragon_ms.model.memories.base import LayerState
 from dragon_ms.model.norm import Norm
 from dragon_ms.model.state import state_specs
 from dragon_ms.model.variants.fanout import FirstNeurons
-from dragon_ms.ops.axes import over
-from dragon_ms.ops.backends import Backends
-from dragon_ms.ops.dropout import neuron_keys
-from dragon_ms.ops.encode import EncodeSpec
-from dragon_ms.ops.gate_decode import GateDecodeSpec
+from dragon_ms.ops.bdh.encode import EncodeSpec
+from dragon_ms.ops.bdh.gate_decode import GateDecodeSpec
+from dragon_ms.ops.core.axes import over
+from dragon_ms.ops.core.dropout import neuron_keys
+from dragon_ms.ops.dispatch import Backends
 
 
 class Block(nn.Cell):

@@ -7,10 +7,10 @@ from mindspore import Parameter, Tensor, nn, ops
 from dragon_ms.config.model.architecture import Architecture
 from dragon_ms.config.model.bdh import ModelSettings
 from dragon_ms.model.norm import Norm
-from dragon_ms.ops.axes import over
-from dragon_ms.ops.backends import Backends
-from dragon_ms.ops.cross_entropy import CrossEntropySpec
-from dragon_ms.ops.product import Product
+from dragon_ms.ops.common.cross_entropy import CrossEntropySpec
+from dragon_ms.ops.core.axes import over
+from dragon_ms.ops.core.product import Product
+from dragon_ms.ops.dispatch import Backends
 
 
 class Embedding(nn.Cell):

@@ -17,7 +17,7 @@ from dragon_ms.model.memories.base import LayerState
 from dragon_ms.model.state import State, check_state, layer_state_specs
 from dragon_ms.model.stepper import GraphStepper, Stepper
 from dragon_ms.model.weights import check_fit, weight_specs
-from dragon_ms.ops.backends import Backends
+from dragon_ms.ops.dispatch import Backends
 
 
 class LanguageModel(nn.Cell):

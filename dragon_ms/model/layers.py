@@ -11,7 +11,7 @@ from dragon_ms.model.connectors.mhc import HyperConnectedLayer
 from dragon_ms.model.variants.clocked_memory import ClockedLayer
 from dragon_ms.model.variants.summary_memory import SummaryLayer
 from dragon_ms.model.variants.y_recurrence import RecurrentBlock
-from dragon_ms.ops.backends import Backends
+from dragon_ms.ops.dispatch import Backends
 
 
 def build_layer(

@@ -12,8 +12,8 @@ from dragon_ms.model.draws import firing_thresholds
 from dragon_ms.model.memories.linear_attention_spec import operator_spec
 from dragon_ms.model.state import State
 from dragon_ms.native.call import BoundCall
-from dragon_ms.ops.decode_step import NORM_CODES
-from dragon_ms.ops.linear_attention import ROTATION_CODES
+from dragon_ms.ops.bdh.decode_step import NORM_CODES
+from dragon_ms.ops.bdh.linear_attention import ROTATION_CODES
 
 Arrays = Mapping[str, NDArray[Any]]
 

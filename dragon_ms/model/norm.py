@@ -6,10 +6,10 @@ import mindspore as ms
 from mindspore import Parameter, Tensor, nn, ops
 
 from dragon_ms.config.model.bdh import ModelSettings
-from dragon_ms.ops.axes import over
-from dragon_ms.ops.backends import Backends
-from dragon_ms.ops.norm import NormSpec
-from dragon_ms.ops.norm.plain import Affine
+from dragon_ms.ops.common.norm import NormSpec
+from dragon_ms.ops.common.norm.plain import Affine
+from dragon_ms.ops.core.axes import over
+from dragon_ms.ops.dispatch import Backends
 
 
 class Squash(nn.Cell):

@@ -3,7 +3,7 @@
 import mindspore as ms
 from mindspore import Tensor, nn, ops
 
-from dragon_ms.ops.axes import over
+from dragon_ms.ops.core.axes import over
 
 
 class RowOps(nn.Cell):

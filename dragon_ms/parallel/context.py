@@ -17,7 +17,7 @@ from dragon_ms.model.memories.base import LayerState, Memory
 from dragon_ms.model.memories.linear_attention import LinearAttention
 from dragon_ms.model.memories.linear_attention_spec import operator_spec
 from dragon_ms.model.state import state_specs
-from dragon_ms.ops.axes import over
+from dragon_ms.ops.core.axes import over
 from dragon_ms.parallel.layout import Layout
 from dragon_ms.parallel.sharding import Mesh
 

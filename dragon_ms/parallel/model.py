@@ -14,7 +14,7 @@ from dragon_ms.model import new_model
 from dragon_ms.model.declarations import StateSpec
 from dragon_ms.model.language_model import LanguageModel
 from dragon_ms.model.loss import LanguageLoss
-from dragon_ms.ops.backends import Backends
+from dragon_ms.ops.dispatch import Backends
 from dragon_ms.parallel.context import SegmentedMemory
 from dragon_ms.parallel.layout import Layout
 from dragon_ms.parallel.pipeline.boundary import stage_cells

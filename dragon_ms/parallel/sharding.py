@@ -1,4 +1,4 @@
-"""The one table that maps the model's logical axes (`ops/axes.py`) to the device mesh."""
+"""The one table that maps the model's logical axes (`ops/core/axes.py`) to the device mesh."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ import mindspore as ms
 from mindspore import Tensor, nn, ops
 from mindspore.ops.auto_generate import SumExt
 
-from dragon_ms.ops.axes import Axes, axes_of
-from dragon_ms.ops.form import Form
+from dragon_ms.ops.core.axes import Axes, axes_of
+from dragon_ms.ops.core.form import Form
 from dragon_ms.parallel.layout import Layout
 
 ROWS, MODEL, WHOLE = "rows", "model", "None"

@@ -11,7 +11,7 @@ from pathlib import Path
 from dragon_ms import runtime
 from dragon_ms.config import Config
 from dragon_ms.config.training.run import ContextSettings
-from dragon_ms.ops.backends import Backends
+from dragon_ms.ops.dispatch import Backends
 from dragon_ms.parallel import World
 from dragon_ms.parallel.job import join_stock
 from dragon_ms.parallel.layout import Layout
@@ -74,7 +74,7 @@ def compile_stage(config: Config, rank: int, partitioned: bool, kernels: bool, d
     runtime.configure(ContextSettings(device_target="CPU" if on_cpu else "Ascend"))
     from mindspore import nn
 
-    from dragon_ms.ops.ascend.autotune import Untried
+    from dragon_ms.ops.backends.ascend.autotune import Untried
     from dragon_ms.train.step.train_step import step_class
 
     nn.Cell.init_parameters_data = lambda *_, **__: {}  # the weights get no memory

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from dragon_ms.checkpoint import CheckpointStore
 from dragon_ms.checkpoint.lineage import run_lineage
 from dragon_ms.config import Config
-from dragon_ms.ops.backends import Backends
+from dragon_ms.ops.dispatch import Backends
 from dragon_ms.parallel import World
 from dragon_ms.run_folder.log import RunLog
 from dragon_ms.run_folder.metrics import plain_json

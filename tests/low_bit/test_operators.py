@@ -7,12 +7,12 @@ import pytest
 from mindspore import Tensor
 
 from dragon_ms import runtime
-from dragon_ms.ops import selftest
-from dragon_ms.ops.backends import Backends
-from dragon_ms.ops.low_bit import Formats
-from dragon_ms.ops.low_bit.checks import INTEGER_INT8, INTEGER_TERNARY, check, checks
-from dragon_ms.ops.low_bit.quantisers import weight_scale
-from dragon_ms.ops.low_bit_scale import LowBitScaleSpec
+from dragon_ms.ops.dispatch import Backends
+from dragon_ms.ops.low_bit.common import Formats
+from dragon_ms.ops.low_bit.common.quantisers import weight_scale
+from dragon_ms.ops.low_bit.scale import LowBitScaleSpec
+from dragon_ms.verify.operators import selftest
+from dragon_ms.verify.operators.low_bit_checks import INTEGER_INT8, INTEGER_TERNARY, check, checks
 
 UNSIGNED_INT8 = Formats(8, 255, integer=True)
 

@@ -9,7 +9,7 @@ from collections import defaultdict
 
 import numpy as np
 
-from dragon_ms.ops.dropout import keep_mask, neuron_keys
+from dragon_ms.ops.core.dropout import keep_mask, neuron_keys
 
 erf = np.vectorize(math.erf)
 

@@ -7,7 +7,7 @@ import pytest
 from dragon_ms.errors import DragonError
 from dragon_ms.model.loss import LanguageLoss
 from dragon_ms.model.state import State
-from dragon_ms.ops.dropout import token_keys
+from dragon_ms.ops.core.dropout import token_keys
 from tests.model import cases, reference
 from tests.model.cases import assert_close, lively_model, some_tokens
 

@@ -5,15 +5,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from dragon_ms.native.call import BoundCall
-from dragon_ms.ops import dropout
-from dragon_ms.ops.encode import EncodeSpec
-from dragon_ms.ops.encode import reference as encode
-from dragon_ms.ops.gate_decode import GateDecodeSpec
-from dragon_ms.ops.gate_decode import reference as gate_decode
-from dragon_ms.ops.gate_decode.native import kernel_settings
-from dragon_ms.ops.linear_attention import ROTATION_CODES, LinearAttentionSpec
-from dragon_ms.ops.linear_attention import reference as attention
-from dragon_ms.ops.sparse import BLOCK, block_count, packed_shape
+from dragon_ms.ops.backends.cpu.sparse import BLOCK, block_count, packed_shape
+from dragon_ms.ops.bdh.encode import EncodeSpec
+from dragon_ms.ops.bdh.encode import reference as encode
+from dragon_ms.ops.bdh.gate_decode import GateDecodeSpec
+from dragon_ms.ops.bdh.gate_decode import reference as gate_decode
+from dragon_ms.ops.bdh.gate_decode.native import kernel_settings
+from dragon_ms.ops.bdh.linear_attention import ROTATION_CODES, LinearAttentionSpec
+from dragon_ms.ops.bdh.linear_attention import reference as attention
+from dragon_ms.ops.core import dropout
 
 DROPOUT = 0.25
 

@@ -14,8 +14,9 @@ import pytest
 from dragon_ms import native, runtime
 from dragon_ms.model import native_stepper
 from dragon_ms.native import build
-from dragon_ms.ops import custom, selftest
-from dragon_ms.ops.sparse import PACKED_WIDTH
+from dragon_ms.ops.backends.cpu import custom
+from dragon_ms.ops.backends.cpu.sparse import PACKED_WIDTH
+from dragon_ms.verify.operators import selftest
 from tests.native.layer import AWKWARD, Layer, assert_agree, in_process
 from tests.native.test_decoding import CASES, assert_steps_give_the_logits_of_one_call
 

@@ -3,9 +3,9 @@
 import pytest
 
 from dragon_ms import runtime
-from dragon_ms.ops import layer_checks, selftest
-from dragon_ms.ops.low_bit.checks import scale_check
-from dragon_ms.ops.norm import reference as norm_reference
+from dragon_ms.ops.common.norm import reference as norm_reference
+from dragon_ms.verify.operators import layer_checks, selftest
+from dragon_ms.verify.operators.low_bit_checks import scale_check
 
 CHECKS = [*layer_checks.checks(), scale_check()]
 

@@ -12,7 +12,7 @@ from dragon_ms.inference.scoring import LOSS_COLUMNS
 from dragon_ms.model.init import initial_weights
 from dragon_ms.model.loss import LanguageLoss
 from dragon_ms.model.state import state_specs
-from dragon_ms.ops.dropout import token_keys
+from dragon_ms.ops.core.dropout import token_keys
 from dragon_ms.run_folder.metrics import read_metrics
 from tests.eager import eager_mode
 from tests.model.memory_harness import MEMORIES, model_keys

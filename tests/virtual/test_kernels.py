@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from dragon_ms.ops.ascend.toolchain import interpreter_missing
+from dragon_ms.ops.backends.ascend.toolchain import interpreter_missing
 
 pytest.importorskip("triton.backends.ascend", reason=interpreter_missing())
 
@@ -17,13 +17,13 @@ from dragon_ms import runtime
 from dragon_ms.config import parse_config
 from dragon_ms.config.training.run import ContextSettings
 from dragon_ms.model.init import initial_weights
-from dragon_ms.ops.ascend import runner, trial
-from dragon_ms.ops.ascend.autotune import Untried
-from dragon_ms.ops.ascend.calls import Call
-from dragon_ms.ops.ascend.cases import worst_error
-from dragon_ms.ops.backends import Backends
-from dragon_ms.ops.encode import EncodeSpec
-from dragon_ms.ops.linear_attention import LinearAttentionSpec
+from dragon_ms.ops.backends.ascend import runner, trial
+from dragon_ms.ops.backends.ascend.autotune import Untried
+from dragon_ms.ops.backends.ascend.calls import Call
+from dragon_ms.ops.backends.ascend.cases import worst_error
+from dragon_ms.ops.bdh.encode import EncodeSpec
+from dragon_ms.ops.bdh.linear_attention import LinearAttentionSpec
+from dragon_ms.ops.dispatch import Backends
 from tests.train.tiny import JOB, tiny_config
 from tests.virtual.machines import on_npu
 
@@ -43,7 +43,7 @@ def logits_of(backends, **keys):
 
 
 def a_trial_catches_a_kernel_that_is_wrong_only_away_from_the_jobs_own_shape(patch):
-    from dragon_ms.ops.encode import triton_kernels
+    from dragon_ms.ops.bdh.encode import triton_kernels
 
     def backward(run, spec, u, encoder, x, d_read, d_gated, sound=triton_kernels.backward):
         return sound(run, spec, u, encoder, x, d_read, d_gated if u.shape[0] == 1 else d_read)
@@ -55,8 +55,8 @@ def a_trial_catches_a_kernel_that_is_wrong_only_away_from_the_jobs_own_shape(pat
 
 
 def attention_in_a_float16_job_holds_sums_beyond_that_types_range(patch):
-    from dragon_ms.ops.ascend.graph_check import CaseGraph
-    from dragon_ms.ops.linear_attention.triton import TritonLinearAttention
+    from dragon_ms.ops.backends.ascend.graph_check import CaseGraph
+    from dragon_ms.ops.bdh.linear_attention.triton import TritonLinearAttention
 
     spec = LinearAttentionSpec(**SIZES, rotation="none", log_decay=(0.0, 0.0), compute_dtype="float16")
     case = Call(spec, 1, 8, carried=False).case()
@@ -84,7 +84,7 @@ def kernels_and_plain_forms_mix_although_their_x_differs_in_type(patch):
 
 def a_call_too_large_for_a_launch_runs_the_plain_form(patch):
     from dragon_ms.model import new_model
-    from dragon_ms.ops.ascend import binding
+    from dragon_ms.ops.backends.ascend import binding
 
     warnings = []
     patch.setattr(binding.logger, "handle", warnings.append)
@@ -146,7 +146,7 @@ def an_operator_that_would_fall_back_on_the_cpu_is_an_error(patch):
 
 def a_trial_would_show_a_constant_that_stays_on_the_host(patch):
     """Last, since the failure ends MindSpore's use of the device."""
-    from dragon_ms.ops.ascend import device
+    from dragon_ms.ops.backends.ascend import device
 
     patch.setattr(device, "_on_device", lambda tensor: tensor)
     with pytest.raises(Exception, match="host pointer"):

@@ -7,7 +7,7 @@ import pytest
 
 import dragon_ms
 from dragon_ms.config import load_config
-from dragon_ms.ops.ascend.toolchain import interpreter_missing
+from dragon_ms.ops.backends.ascend.toolchain import interpreter_missing
 from dragon_ms.run_folder.metrics import read_metrics
 from tests.parallel.jobs import MODEL, exhaustive
 from tests.virtual.machines import ROOT, TEXT, assert_same_figures, finish, on_npu, start

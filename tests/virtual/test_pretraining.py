@@ -7,7 +7,7 @@ import pytest
 
 import dragon_ms
 from dragon_ms.config import load_config
-from dragon_ms.ops.ascend.toolchain import interpreter_missing
+from dragon_ms.ops.backends.ascend.toolchain import interpreter_missing
 from tests.parallel.jobs import MESH, MODEL, exhaustive
 from tests.parallel.test_msrun import free_port
 from tests.virtual.machines import ROOT, TEXT, assert_same_figures, figures, finish, start

@@ -14,9 +14,9 @@ from dragon_ms.model.connectors.spec import depth_attention
 from dragon_ms.model.memories.base import LayerState
 from dragon_ms.model.norm import Norm
 from dragon_ms.model.row_ops import RowOps, joining
-from dragon_ms.ops.axes import over
-from dragon_ms.ops.backends import Backends
-from dragon_ms.ops.product import Product
+from dragon_ms.ops.core.axes import over
+from dragon_ms.ops.core.product import Product
+from dragon_ms.ops.dispatch import Backends
 
 _KEY_EPS = 1e-6
 

@@ -1,8 +1,8 @@
 from mindspore import Tensor, nn
 
 from dragon_ms.config.model.bdh import ModelSettings
-from dragon_ms.ops.dropout import neuron_keys
-from dragon_ms.ops.gate_decode.plain import KeyedDropout
+from dragon_ms.ops.bdh.gate_decode.plain import KeyedDropout
+from dragon_ms.ops.core.dropout import neuron_keys
 
 
 class StreamDropout(nn.Cell):

@@ -12,9 +12,9 @@ from dragon_ms.model.memories.base import LayerState
 from dragon_ms.model.norm import Norm
 from dragon_ms.model.row_ops import RowOps
 from dragon_ms.model.variants.copies import ROWS, Copies
-from dragon_ms.ops.axes import over
-from dragon_ms.ops.backends import Backends
-from dragon_ms.ops.product import Product
+from dragon_ms.ops.core.axes import over
+from dragon_ms.ops.core.product import Product
+from dragon_ms.ops.dispatch import Backends
 
 _LEAST_MEAN_SQUARE = 1e-12
 

@@ -9,13 +9,13 @@ from mindspore import Parameter, Tensor, nn, ops
 
 from dragon_ms.config.model.low_bit import Quant
 from dragon_ms.model.low_bit.formats import product_formats, quantised_weights, scale_name
-from dragon_ms.ops.backends import Backends
-from dragon_ms.ops.encode import EncodeSpec
-from dragon_ms.ops.gate_decode import GateDecodeSpec
-from dragon_ms.ops.low_bit import Formats
-from dragon_ms.ops.low_bit_encode import LowBitEncodeSpec
-from dragon_ms.ops.low_bit_gate_decode import LowBitGateDecodeSpec
-from dragon_ms.ops.low_bit_scale import LowBitScaleSpec
+from dragon_ms.ops.bdh.encode import EncodeSpec
+from dragon_ms.ops.bdh.gate_decode import GateDecodeSpec
+from dragon_ms.ops.dispatch import Backends
+from dragon_ms.ops.low_bit.common import Formats
+from dragon_ms.ops.low_bit.encode import LowBitEncodeSpec
+from dragon_ms.ops.low_bit.gate_decode import LowBitGateDecodeSpec
+from dragon_ms.ops.low_bit.scale import LowBitScaleSpec
 
 Weights = Mapping[str, Parameter]
 

@@ -9,8 +9,8 @@ from dragon_ms.config.model.low_bit import Rho, kernels_allowed
 from dragon_ms.model.low_bit.formats import product_formats, quantised_weights, runtime_of
 from dragon_ms.model.state import block_state_specs
 from dragon_ms.native import instruction_sets
-from dragon_ms.ops.low_bit import words_for
-from dragon_ms.ops.sparse import BLOCK, PACKED_WIDTH, block_count
+from dragon_ms.ops.backends.cpu.sparse import BLOCK, PACKED_WIDTH, block_count
+from dragon_ms.ops.low_bit.common import words_for
 
 Json = dict[str, Any]
 

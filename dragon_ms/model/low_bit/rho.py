@@ -9,11 +9,11 @@ from dragon_ms.config.model.low_bit import RHO_BLOCK
 from dragon_ms.model.declarations import StateSpec
 from dragon_ms.model.low_bit.rho_spec import COMPRESSED_BITS
 from dragon_ms.model.memories.base import LayerState
-from dragon_ms.ops.axes import over
-from dragon_ms.ops.low_bit import SMALLEST_SCALE
-from dragon_ms.ops.low_bit.plain import Codes, Fields
-from dragon_ms.ops.low_bit.quantisers import INT8_LIMIT
-from dragon_ms.ops.remainder import Remainder
+from dragon_ms.ops.core.axes import over
+from dragon_ms.ops.core.remainder import Remainder
+from dragon_ms.ops.low_bit.common import SMALLEST_SCALE
+from dragon_ms.ops.low_bit.common.plain import Codes, Fields
+from dragon_ms.ops.low_bit.common.quantisers import INT8_LIMIT
 
 
 class HalfRho(nn.Cell):

@@ -4,7 +4,7 @@ from typing import ClassVar
 from mindspore import Parameter, Tensor, nn
 
 from dragon_ms.config.model.bdh import ModelSettings
-from dragon_ms.ops.backends import Backends
+from dragon_ms.ops.dispatch import Backends
 
 LayerState = tuple[Tensor, ...]
 

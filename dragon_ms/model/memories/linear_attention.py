@@ -7,7 +7,7 @@ from dragon_ms.config.model.bdh import ModelSettings
 from dragon_ms.model.memories.base import LayerState, Memory
 from dragon_ms.model.memories.linear_attention_spec import operator_spec
 from dragon_ms.model.variants.fanout import FirstNeurons
-from dragon_ms.ops.backends import Backends
+from dragon_ms.ops.dispatch import Backends
 
 
 class LinearAttention(Memory):

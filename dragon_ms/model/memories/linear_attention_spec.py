@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 
 from dragon_ms.config.model.bdh import ModelSettings
 from dragon_ms.model.declarations import StateSpec, WeightSpec
-from dragon_ms.ops.linear_attention import LinearAttentionSpec
+from dragon_ms.ops.bdh.linear_attention import LinearAttentionSpec
 
 
 def operator_spec(settings: ModelSettings) -> LinearAttentionSpec:

@@ -9,12 +9,12 @@ from dragon_ms.config.model.bdh import ModelSettings
 from dragon_ms.model.memories.base import LayerState, Memory
 from dragon_ms.model.memories.mamba_spec import Sizes
 from dragon_ms.model.state import state_specs
-from dragon_ms.ops.backends import Backends
-from dragon_ms.ops.causal_conv import CausalConvSpec
-from dragon_ms.ops.gated_norm import GatedNormSpec
-from dragon_ms.ops.product import Product
-from dragon_ms.ops.sequence import Columns
-from dragon_ms.ops.state_space_dual import StateSpaceDualSpec
+from dragon_ms.ops.core.product import Product
+from dragon_ms.ops.core.sequence import Columns
+from dragon_ms.ops.dispatch import Backends
+from dragon_ms.ops.ssm.causal_conv import CausalConvSpec
+from dragon_ms.ops.ssm.gated_norm import GatedNormSpec
+from dragon_ms.ops.ssm.state_space_dual import StateSpaceDualSpec
 
 TOKENS = "b__"  # [B, T, anything]
 

@@ -7,11 +7,11 @@ from dragon_ms.model.memories.base import LayerState
 from dragon_ms.model.memories.mamba import TOKENS, Convolution, Mamba, Projection
 from dragon_ms.model.memories.mamba1_spec import step_rank
 from dragon_ms.model.memories.mamba_spec import Sizes
-from dragon_ms.ops.axes import over
-from dragon_ms.ops.backends import Backends
-from dragon_ms.ops.gated_norm import GatedNormSpec
-from dragon_ms.ops.selective_scan import SelectiveScanSpec
-from dragon_ms.ops.sequence import Columns
+from dragon_ms.ops.core.axes import over
+from dragon_ms.ops.core.sequence import Columns
+from dragon_ms.ops.dispatch import Backends
+from dragon_ms.ops.ssm.gated_norm import GatedNormSpec
+from dragon_ms.ops.ssm.selective_scan import SelectiveScanSpec
 
 
 class Mamba1(Mamba):

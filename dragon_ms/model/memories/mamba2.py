@@ -7,9 +7,9 @@ from dragon_ms.model.memories.base import LayerState
 from dragon_ms.model.memories.mamba import TOKENS, Convolution, Mamba, dual_spec
 from dragon_ms.model.memories.mamba2_spec import conv_channels
 from dragon_ms.model.memories.mamba_spec import Sizes
-from dragon_ms.ops.axes import over
-from dragon_ms.ops.backends import Backends
-from dragon_ms.ops.gated_norm import GatedNormSpec
+from dragon_ms.ops.core.axes import over
+from dragon_ms.ops.dispatch import Backends
+from dragon_ms.ops.ssm.gated_norm import GatedNormSpec
 
 
 class Mamba2(Mamba):

@@ -9,13 +9,13 @@ from dragon_ms.model.memories.base import LayerState
 from dragon_ms.model.memories.mamba import TOKENS, Mamba, dual_spec
 from dragon_ms.model.memories.mamba3_spec import control_widths
 from dragon_ms.model.memories.mamba_spec import Sizes
-from dragon_ms.ops.axes import over
-from dragon_ms.ops.backends import Backends
-from dragon_ms.ops.gated_norm import GatedNormSpec
-from dragon_ms.ops.gated_norm.plain import GroupNormalize
-from dragon_ms.ops.product import Product
-from dragon_ms.ops.running_rotation import RunningRotationSpec
-from dragon_ms.ops.sequence import Columns, Span, TokenFlags, counting
+from dragon_ms.ops.core.axes import over
+from dragon_ms.ops.core.product import Product
+from dragon_ms.ops.core.sequence import Columns, Span, TokenFlags, counting
+from dragon_ms.ops.dispatch import Backends
+from dragon_ms.ops.ssm.gated_norm import GatedNormSpec
+from dragon_ms.ops.ssm.gated_norm.plain import GroupNormalize
+from dragon_ms.ops.ssm.running_rotation import RunningRotationSpec
 
 HEADS = "b___"  # [B, T, J, anything]
 

@@ -5,9 +5,9 @@ from mindspore import Parameter, Tensor, ops
 from dragon_ms.config.model.bdh import ModelSettings
 from dragon_ms.model.memories.base import LayerState, Memory
 from dragon_ms.model.variants.fanout import FirstNeurons
-from dragon_ms.ops.axes import over
-from dragon_ms.ops.backends import Backends
-from dragon_ms.ops.normalized_attention import NormalizedAttentionSpec
+from dragon_ms.ops.core.axes import over
+from dragon_ms.ops.dispatch import Backends
+from dragon_ms.ops.ssm.normalized_attention import NormalizedAttentionSpec
 
 
 class Rwkv8(Memory):

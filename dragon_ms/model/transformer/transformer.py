@@ -12,10 +12,10 @@ from dragon_ms.model.memories.base import LayerState
 from dragon_ms.model.transformer.attention import Attention
 from dragon_ms.model.transformer.spec import layer_prefix, layer_weights
 from dragon_ms.model.weights import weight_specs
-from dragon_ms.ops.axes import over
-from dragon_ms.ops.backends import Backends
-from dragon_ms.ops.norm import NormSpec
-from dragon_ms.ops.product import Product
+from dragon_ms.ops.common.norm import NormSpec
+from dragon_ms.ops.core.axes import over
+from dragon_ms.ops.core.product import Product
+from dragon_ms.ops.dispatch import Backends
 
 Weights = Mapping[str, Parameter]
 

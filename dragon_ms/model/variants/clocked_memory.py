@@ -8,7 +8,7 @@ from dragon_ms.model.row_ops import joining
 from dragon_ms.model.state import block_state_specs
 from dragon_ms.model.variants.spec import clocked_state
 from dragon_ms.model.variants.windows import Slots, WindowedLayer
-from dragon_ms.ops.axes import over
+from dragon_ms.ops.core.axes import over
 
 
 class ClockedLayer(WindowedLayer):

@@ -5,7 +5,7 @@ import numpy as np
 from mindspore import Tensor, nn, ops
 
 from dragon_ms.model.row_ops import RowOps
-from dragon_ms.ops.dropout import MODULUS
+from dragon_ms.ops.core.dropout import MODULUS
 
 ROWS, TOKENS = 0, 1
 # Copy i multiplies dropout's random numbers by a power of this. Its first 32 powers give nearly independent masks.

@@ -1,7 +1,7 @@
 from mindspore import Tensor, nn, ops
 
-from dragon_ms.ops.axes import over
-from dragon_ms.ops.sequence import Span
+from dragon_ms.ops.core.axes import over
+from dragon_ms.ops.core.sequence import Span
 
 
 class FirstNeurons(nn.Cell):

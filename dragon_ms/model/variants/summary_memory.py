@@ -7,7 +7,7 @@ from dragon_ms.model.row_ops import RowOps, joining
 from dragon_ms.model.variants.spec import summary_state, trigger_of
 from dragon_ms.model.variants.trigger import Trigger
 from dragon_ms.model.variants.windows import WindowedLayer
-from dragon_ms.ops.linear_scan import ChunkScan
+from dragon_ms.ops.core.linear_scan import ChunkScan
 
 _MATCH_EPS = 1e-6
 _LEAST_FACTOR = 1e-30  # its logarithm is finite

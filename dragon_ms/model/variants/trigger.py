@@ -3,7 +3,7 @@ from collections.abc import Sequence
 from mindspore import Tensor, nn, ops
 
 from dragon_ms.model.row_ops import RowOps, joining
-from dragon_ms.ops.sequence import TokenFlags, counting
+from dragon_ms.ops.core.sequence import TokenFlags, counting
 
 
 class Trigger(nn.Cell):

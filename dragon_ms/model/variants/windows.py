@@ -13,7 +13,7 @@ from dragon_ms.model.declarations import StateSpec
 from dragon_ms.model.memories.base import LayerState
 from dragon_ms.model.row_ops import RowOps
 from dragon_ms.model.variants.fast_steps import FastSteps, TokenFacts
-from dragon_ms.ops.sequence import TokenFlags, counting
+from dragon_ms.ops.core.sequence import TokenFlags, counting
 
 Slots = tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]
 """Flags in float32, for S slots:

@@ -11,10 +11,10 @@ from dragon_ms.model.memories import cell_of
 from dragon_ms.model.memories.base import LayerState
 from dragon_ms.model.state import state_specs
 from dragon_ms.model.variants.spec import y_neuron_state
-from dragon_ms.ops.backends import Backends
-from dragon_ms.ops.encode.plain import Firing
-from dragon_ms.ops.gate_decode.plain import KeyedDropout
-from dragon_ms.ops.pack import PackSpec
+from dragon_ms.ops.bdh.encode.plain import Firing
+from dragon_ms.ops.bdh.gate_decode.plain import KeyedDropout
+from dragon_ms.ops.bdh.pack import PackSpec
+from dragon_ms.ops.dispatch import Backends
 
 _LEAST_MEAN_SQUARE = 1e-12
 

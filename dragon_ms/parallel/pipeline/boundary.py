@@ -13,8 +13,8 @@ from dragon_ms.config.parallel import PipelineConfig
 from dragon_ms.model.connectors.attention_residual import AttentionResidualLayer, Regroup
 from dragon_ms.model.language_model import LanguageModel
 from dragon_ms.model.row_ops import joining
-from dragon_ms.ops.axes import over
-from dragon_ms.ops.sequence import Columns
+from dragon_ms.ops.core.axes import over
+from dragon_ms.ops.core.sequence import Columns
 from dragon_ms.parallel.pipeline.partition import Partition
 
 _HALF_TYPES = {"bf16": ms.bfloat16, "f16": ms.float16}

@@ -8,7 +8,7 @@ from dragon_ms.config.training.run import ContextSettings
 from dragon_ms.config.training.transfer import InitTransfer
 from dragon_ms.model.flops import training_flops_per_token
 from dragon_ms.model.weights import parameter_count
-from dragon_ms.ops.backends import Backends
+from dragon_ms.ops.dispatch import Backends
 from dragon_ms.parallel.layout import Layout
 from dragon_ms.runtime import device_of
 from dragon_ms.train.setup.job import Job

@@ -15,7 +15,7 @@ from dragon_ms.errors import ConfigError
 from dragon_ms.model import build_model
 from dragon_ms.model.loss import LanguageLoss
 from dragon_ms.model.weights import weight_specs
-from dragon_ms.ops.dropout import MODULUS
+from dragon_ms.ops.core.dropout import MODULUS
 
 # What MindFormers' trainer reads from a file's model_config, or adds to it.
 _TRAINERS_KEYS = (

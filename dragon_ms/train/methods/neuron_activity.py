@@ -10,8 +10,8 @@ from dragon_ms.config import ModelSettings
 from dragon_ms.data import Batch
 from dragon_ms.inference.scoring import Scorer
 from dragon_ms.model.bdh import BDH
-from dragon_ms.ops.backends import Backends, OperatorSpec
-from dragon_ms.ops.gate_decode import GateDecodeSpec
+from dragon_ms.ops.bdh.gate_decode import GateDecodeSpec
+from dragon_ms.ops.dispatch import Backends, OperatorSpec
 
 
 class _RecordingGate(nn.Cell):

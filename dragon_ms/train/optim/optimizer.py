@@ -11,9 +11,9 @@ from dragon_ms.checkpoint import Box
 from dragon_ms.config import Config
 from dragon_ms.model.language_model import LanguageModel
 from dragon_ms.model.weights import weight_specs
-from dragon_ms.ops.adamw import AdamwSpec
-from dragon_ms.ops.sum_of_squares import SumOfSquaresSpec
-from dragon_ms.ops.sum_of_squares.plain import PlainSumOfSquares
+from dragon_ms.ops.common.adamw import AdamwSpec
+from dragon_ms.ops.common.sum_of_squares import SumOfSquaresSpec
+from dragon_ms.ops.common.sum_of_squares.plain import PlainSumOfSquares
 from dragon_ms.train.optim.muon import Momentum, matrix_shape, muon_targets, muon_update
 from dragon_ms.train.optim.rates import Rates
 

@@ -6,10 +6,10 @@ from typing import Any
 from dragon_ms.checkpoint import Checkpoint
 from dragon_ms.config import Config
 from dragon_ms.model import new_model
-from dragon_ms.ops.ascend.autotune import Autotuner
-from dragon_ms.ops.ascend.calls import Call, Piece
-from dragon_ms.ops.ascend.toolchain import own_device
-from dragon_ms.ops.backends import Backends, form_class
+from dragon_ms.ops.backends.ascend.autotune import Autotuner
+from dragon_ms.ops.backends.ascend.calls import Call, Piece
+from dragon_ms.ops.backends.ascend.toolchain import own_device
+from dragon_ms.ops.dispatch import Backends, form_class
 from dragon_ms.parallel import World
 from dragon_ms.parallel.layout import Layout
 from dragon_ms.run_folder.paths import log_file

@@ -14,8 +14,8 @@ from dragon_ms.config import Architecture, Config
 from dragon_ms.inference.scoring import LOSS_COLUMNS, Batch, FlatState, Scorer, spans
 from dragon_ms.model.loss import LanguageLoss
 from dragon_ms.model.state import named_state_specs
-from dragon_ms.ops.backends import Backends
-from dragon_ms.ops.dropout import token_keys
+from dragon_ms.ops.core.dropout import token_keys
+from dragon_ms.ops.dispatch import Backends
 from dragon_ms.parallel import World
 from dragon_ms.parallel.layout import Layout
 from dragon_ms.parallel.model import replicated_model

@@ -22,7 +22,7 @@ def run_kernel(
     memory: Memory, module: str, name: str, programs: int, arguments: list[Any], constants: dict[str, Any]
 ) -> None:
     """An argument is a number, None, or a tensor's type, shape and address."""
-    from dragon_ms.ops.ascend.interpreter import Interpreter
+    from dragon_ms.verify.ascend.interpreter import Interpreter
 
     def view(type: str, shape: list[int], address: int) -> np.ndarray:
         if type not in POINTERS:

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from dragon_ms.ops.ascend import hivm
+from dragon_ms.verify.ascend import hivm
 
 GLOBAL, LOCAL = (f"memref<8xf32, #hivm.address_space<{space}>>" for space in ("gm", "ub"))
 SLICE = "static_offsets = array<i64: 0>, static_sizes = array<i64: 8>, static_strides = array<i64: 1>"

@@ -4,17 +4,17 @@ import dataclasses
 
 import pytest
 
-from dragon_ms.ops.ascend.toolchain import compiler_missing
+from dragon_ms.ops.backends.ascend.toolchain import compiler_missing
 
 pytest.importorskip("ascendnpuir", reason=compiler_missing())
 
-from dragon_ms.ops.ascend import checks, suite
-from dragon_ms.ops.ascend.calls import Call
-from dragon_ms.ops.ascend.runner import COMPUTE_TYPES
-from dragon_ms.ops.decayed_attention import DecayedAttentionSpec
-from dragon_ms.ops.gate_decode import GateDecodeSpec
-from dragon_ms.ops.linear_attention import LinearAttentionSpec
-from dragon_ms.ops.selective_scan import SelectiveScanSpec
+from dragon_ms.ops.backends.ascend.calls import Call
+from dragon_ms.ops.backends.ascend.runner import COMPUTE_TYPES
+from dragon_ms.ops.bdh.gate_decode import GateDecodeSpec
+from dragon_ms.ops.bdh.linear_attention import LinearAttentionSpec
+from dragon_ms.ops.ssm.decayed_attention import DecayedAttentionSpec
+from dragon_ms.ops.ssm.selective_scan import SelectiveScanSpec
+from dragon_ms.verify.ascend import checks, suite
 
 SUITE = suite.simulated_calls("bfloat16")
 CORE = {"heads": 1, "key_width": 21, "value_width": 19}

@@ -13,13 +13,13 @@ import pytest
 from dragon_ms import runtime
 from dragon_ms.config.training.run import ContextSettings
 from dragon_ms.errors import ConfigError
-from dragon_ms.ops.ascend import toolchain, trial
-from dragon_ms.ops.ascend.autotune import Autotuner
-from dragon_ms.ops.ascend.calls import Call, Piece
-from dragon_ms.ops.ascend.trial import Outcome
-from dragon_ms.ops.backends import Backends
-from dragon_ms.ops.encode import EncodeSpec
-from dragon_ms.ops.normalized_attention import NormalizedAttentionSpec
+from dragon_ms.ops.backends.ascend import toolchain, trial
+from dragon_ms.ops.backends.ascend.autotune import Autotuner
+from dragon_ms.ops.backends.ascend.calls import Call, Piece
+from dragon_ms.ops.backends.ascend.trial import Outcome
+from dragon_ms.ops.bdh.encode import EncodeSpec
+from dragon_ms.ops.dispatch import Backends
+from dragon_ms.ops.ssm.normalized_attention import NormalizedAttentionSpec
 from dragon_ms.train.step.kernel_choice import job_piece
 from tests.train.tiny import tiny_config
 
@@ -213,7 +213,7 @@ def test_true_is_an_error_where_the_kernels_fail_their_trial(trials, packages, m
 def test_choosing_needs_neither_triton_nor_mindspore():
     program = (
         "import sys; sys.modules.update(triton=None, mindspore=None); "
-        "import dragon_ms.ops.ascend.autotune, dragon_ms.cli.selftest_ascend as cli; "
+        "import dragon_ms.ops.backends.ascend.autotune, dragon_ms.cli.selftest_ascend as cli; "
         "print(cli.toolchain.import_failure())"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True).startswith("Triton does not load")

@@ -5,14 +5,15 @@ from pathlib import Path
 
 import pytest
 
-from dragon_ms.ops.ascend.toolchain import compiler_missing
+from dragon_ms.ops.backends.ascend.toolchain import compiler_missing
 
 pytest.importorskip("ascendnpuir", reason=compiler_missing())
 
 from dragon_ms import runtime
 from dragon_ms.config import load_config
-from dragon_ms.ops.ascend import checks, lowering, runner, suite
+from dragon_ms.ops.backends.ascend import runner
 from dragon_ms.train.step.kernel_choice import job_calls
+from dragon_ms.verify.ascend import checks, lowering, suite
 
 FOLDER = Path(__file__).parents[3] / "configs" / "ascend"
 FILES = sorted(path.name for path in FOLDER.glob("*.yaml"))

@@ -6,9 +6,9 @@ from functools import cache
 import mindspore as ms
 import numpy as np
 
-from dragon_ms.ops.backends import Backends
-from dragon_ms.ops.check import TOLERANCE, as_tuple, relative_error, widened
-from dragon_ms.ops.state_space_checks import check_of
+from dragon_ms.ops.dispatch import Backends
+from dragon_ms.verify.operators.check import TOLERANCE, as_tuple, relative_error, widened
+from dragon_ms.verify.operators.state_space_checks import check_of
 
 
 def assert_close(actual, expected, tolerance=TOLERANCE):

@@ -3,7 +3,7 @@
 import pytest
 
 from dragon_ms import runtime
-from dragon_ms.ops import selftest, state_space_checks
+from dragon_ms.verify.operators import selftest, state_space_checks
 
 
 @pytest.mark.parametrize("check", state_space_checks.checks(), ids=lambda check: check.name)

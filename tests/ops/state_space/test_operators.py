@@ -5,13 +5,13 @@ import pytest
 
 from dragon_ms.errors import DragonError
 from dragon_ms.native.call import BoundCall
-from dragon_ms.ops.check import as_tuple, widened
-from dragon_ms.ops.decayed_attention import DecayedAttentionSpec
-from dragon_ms.ops.normalized_attention import NormalizedAttentionSpec
-from dragon_ms.ops.selective_scan import SelectiveScanSpec
-from dragon_ms.ops.state_space_checks import check_of
-from dragon_ms.ops.state_space_dual import StateSpaceDualSpec
-from dragon_ms.ops.state_space_samples import SPECS, Draws, arguments
+from dragon_ms.ops.ssm.decayed_attention import DecayedAttentionSpec
+from dragon_ms.ops.ssm.normalized_attention import NormalizedAttentionSpec
+from dragon_ms.ops.ssm.selective_scan import SelectiveScanSpec
+from dragon_ms.ops.ssm.state_space_dual import StateSpaceDualSpec
+from dragon_ms.verify.operators.check import as_tuple, widened
+from dragon_ms.verify.operators.state_space_checks import check_of
+from dragon_ms.verify.operators.state_space_samples import SPECS, Draws, arguments
 from tests.eager import eager_mode
 from tests.ops.state_space.runs import assert_close, runner, seeds_for
 

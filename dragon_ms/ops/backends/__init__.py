@@ -1,0 +1,1 @@
+"""One folder a kind of device: how its implementations are bound into graphs, and chosen."""

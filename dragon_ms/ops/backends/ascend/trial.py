@@ -1,0 +1,84 @@
+"""Runs an operator's Triton form against its plain form in graph mode, on this process's device, and times both.
+
+A fault on an NPU can hang or spoil the whole process, so `in_child` runs the trial in a process of its own.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import shutil
+import tempfile
+import timeit
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from dragon_ms import runtime
+from dragon_ms.config.training.run import ContextSettings
+from dragon_ms.errors import DragonError
+from dragon_ms.ops.backends.ascend.calls import Call
+from dragon_ms.ops.backends.ascend.cases import Case, worst_error
+from dragon_ms.ops.dispatch import form_class
+from dragon_ms.runtime.child import ChildError, Task, run_child
+
+if TYPE_CHECKING:
+    from dragon_ms.ops.backends.ascend.graph_check import CaseGraph
+
+# Of each tensor's largest value. Both forms round, so these are wider than those against the reference.
+TOLERANCES = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 4e-2}
+TIME_LIMIT = 600  # seconds, compilation included
+_TIMED_RUNS = 3
+
+
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    failure: str | None = None  # why the kernels cannot be trusted
+    error: float | None = None
+    triton_ms: float | None = None  # forward and backward
+    plain_ms: float | None = None
+
+
+def _graph(form: str, case: Case) -> CaseGraph:
+    from dragon_ms.ops.backends.ascend.graph_check import CaseGraph
+
+    cell = form_class(case.spec, form)
+    assert cell is not None
+    return CaseGraph(cell(case.spec), case)
+
+
+def _milliseconds(graph: CaseGraph) -> float:
+    return 1000 * min(timeit.repeat(graph.run, number=1, repeat=_TIMED_RUNS))
+
+
+def here(call: Call) -> Outcome:
+    """Compares the forms on the call and its companions, and times them on the call alone."""
+    tolerance, worst, times = TOLERANCES[call.spec.compute_dtype], 0.0, []
+    for each in (call, *call.companions()):
+        case = each.case(coarse=True)
+        graphs = _graph("triton", case), _graph("plain", case)
+        error, name = worst_error(*(graph.results() for graph in graphs))
+        if error > tolerance:
+            return Outcome(f"its {name} is off the plain form's by {error:.1e} ({each}), and {tolerance:g} is allowed")
+        worst = max(worst, error)
+        if each is call:
+            times = list(map(_milliseconds, graphs))
+    return Outcome(None, worst, times[0], times[1])
+
+
+def in_child(call: Call, context: ContextSettings, log: Path | None = None, time_limit: float = TIME_LIMIT) -> Outcome:
+    """Never raises: whatever goes wrong is the outcome's failure. Without `log`, only a failure's log is kept."""
+    kept = log or Path(tempfile.mkdtemp(prefix="dragon_trial_"), f"{call.spec.operator}.log")
+    try:
+        outcome = run_child(Task("a trial", partial(_on_device, call, context), kept, time_limit=time_limit))
+    except ChildError as error:
+        return Outcome(f"its trial {error.cause} (see {kept})")
+    except (DragonError, OSError) as error:
+        return Outcome(f"its trial could not start: {error}")
+    if log is None:
+        shutil.rmtree(kept.parent)
+    return outcome
+
+
+def _on_device(call: Call, context: ContextSettings) -> Outcome:
+    runtime.configure(context)
+    return here(call)

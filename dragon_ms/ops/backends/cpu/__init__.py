@@ -1,0 +1,1 @@
+"""The C++ operators' binding, and the sparse products that they share."""

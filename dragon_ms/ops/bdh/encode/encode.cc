@@ -1,0 +1,138 @@
+// x = relu(u E - threshold), packed. The forward product is the only one of a layer that has to be dense.
+#include "dragon_ms/ops/backends/cpu/sparse/products.h"
+#include "dragon_ms/ops/backends/cpu/sparse/sweep.h"
+
+namespace dragon {
+namespace {
+
+struct Sizes {
+  Dim heads, rows, length, width, neurons;
+
+  Blocks blocks() const { return {rows, length}; }
+  float* take_tokens(Call& call, const char* name) { return call.take(name, {rows, length, width}); }
+  float* take_encoder(Call& call, const char* name) {
+    float* encoder = call.take(name, {heads, width, neurons});
+    require(heads > 0 && neurons > 0, "there must be at least one head and one neuron");
+    return encoder;
+  }
+  Packed take_packed(Call& call, const char* name) {
+    float* data = call.take(name, {heads, rows, blocks().per_row(), neurons, kPackedWidth});
+    return {data, neurons};
+  }
+};
+
+void rectify(Tile& tile, float threshold, Mask real_tokens) {
+  for (int n = 0; n < kSide; ++n) {
+    Mask mask = 0;
+  DRAGON_UNROLL for (int t = 0; t < kSide; t += kLanes) {
+      const Vec drive = load(tile.values[n] + t) - threshold;
+      store(tile.values[n] + t, drive);
+      mask |= Mask{bits_above(drive, Vec{})} << t;
+    }
+    tile.masks[n] = mask & real_tokens;
+  }
+}
+
+// visit(the block's index in a packed tensor, group, its first value in a dense one, its tokens), for every tile.
+template <class Visit>
+void for_each_tile(Sizes& n, Visit visit) {
+  const Blocks blocks{n.heads * n.rows, n.length};
+  parallel_for(blocks.count(), [&](Index block) {
+    for (Index g = 0; g * kSide < n.neurons; ++g) {
+      visit(block, g, blocks.first_token(block) * n.neurons + g * kSide, blocks.tokens(block));
+    }
+  });
+}
+
+}  // namespace
+
+// The second output is never written. It gives the gate's gradient of x a way in of its own; with a single output,
+// MindSpore would add the two gradients over all the unused room.
+DRAGON_OPERATOR(encode) {
+  Sizes n;
+  const float* u = n.take_tokens(call, "u");
+  float* encoder = n.take_encoder(call, "encoder");
+  const float threshold = *call.take("threshold", {1});
+  const Packed x = n.take_packed(call, "x");
+  n.take_packed(call, "gate_port");
+
+  Scratch shared;
+  const Blocks blocks = n.blocks();
+  const float* tokens = transposed_tokens(shared, u, blocks, n.width);
+  sweep(n.heads, Slices(n.heads, n.neurons), resident_groups(1, n.width), [&](Index, Index h, Span groups, bool) {
+    Scratch scratch;
+    const Resident weights(scratch, encoder + h * n.width * n.neurons, Resident::kNeuronColumns, n.neurons, n.width, groups);
+    weights.read();
+    Tile tile;
+    for (Index block = 0; block < blocks.count(); ++block) {
+      for (Index g = groups.begin; g < groups.end; ++g) {
+        project(weights[g], tokens + block * n.width * kSide, tile);
+        rectify(tile, threshold, first_bits(blocks.tokens(block)));
+        x.write(h * blocks.count() + block, g, tile);
+      }
+    }
+  });
+}
+
+DRAGON_OPERATOR(encode_gradient) {
+  Sizes n;
+  const float* u = n.take_tokens(call, "u");
+  float* encoder = n.take_encoder(call, "encoder");
+  const Packed x = n.take_packed(call, "x");
+  const Packed from_memory = n.take_packed(call, "d_x_from_memory"), from_gate = n.take_packed(call, "d_x_from_gate");
+  float* d_u = n.take_tokens(call, "d_u");
+  float* d_encoder = n.take_encoder(call, "d_encoder");
+
+  Scratch shared;
+  const Blocks blocks = n.blocks();
+  const Slices slices(n.heads, n.neurons);
+  const Panels tokens = token_panels(shared, u, blocks, n.width);
+  const PartialSums d_tokens(shared, n.heads * slices.count(), blocks, n.width);
+  sweep(n.heads, slices, resident_groups(2, n.width), [&](Index task, Index h, Span groups, bool first) {
+    Scratch scratch;
+    const Index head = h * n.width * n.neurons;
+    const Resident weights(scratch, encoder + head, Resident::kNeuronColumns, n.neurons, n.width, groups);
+    const Resident d_weights(scratch, d_encoder + head, Resident::kNeuronColumns, n.neurons, n.width, groups);
+    weights.read(), d_weights.clear();
+    Tile d_x;
+    for (Index block = 0; block < blocks.count(); ++block) {
+      const Index packed_block = h * blocks.count() + block;
+      const Panel d_block = d_tokens.open(task, block, first);
+      for (Index g = groups.begin; g < groups.end; ++g) {
+        x.read_masks(packed_block, g, d_x.masks);
+        from_memory.read_sum(from_gate, packed_block, g, d_x);
+        gather(d_x, tokens[block], d_weights[g]);
+        scatter(d_x, weights[g], d_block);
+      }
+    }
+    d_weights.write();
+  });
+  d_tokens.join(d_u);
+}
+
+// For readers of x that are not built on tiles. u only gives the number of tokens.
+DRAGON_OPERATOR(unpack) {
+  Sizes n;
+  n.take_tokens(call, "u");
+  const Packed x = n.take_packed(call, "x");
+  float* dense = call.take("dense", {n.heads, n.rows, n.length, n.neurons});
+  for_each_tile(n, [&](Index block, Index g, Index first, Index tokens) {
+    Tile tile;
+    x.read(block, g, tile);
+    transpose(tile.values[0], kSide, extent(n.neurons, g), tokens, dense + first, n.neurons);
+  });
+}
+
+DRAGON_OPERATOR(unpack_gradient) {
+  Sizes n;
+  const float* d_dense = call.take("d_dense", {n.heads, n.rows, n.length, n.neurons});
+  const Packed x = n.take_packed(call, "x"), d_x = n.take_packed(call, "d_x");
+  for_each_tile(n, [&](Index block, Index g, Index first, Index tokens) {
+    Tile tile;
+    x.read_masks(block, g, tile.masks);
+    transpose(d_dense + first, n.neurons, tokens, extent(n.neurons, g), tile.values[0], kSide);
+    d_x.write_values(block, g, tile.masks, tile);
+  });
+}
+
+}  // namespace dragon

@@ -1,0 +1,36 @@
+from mindspore import Tensor, nn, ops
+
+from dragon_ms.ops.bdh.encode import EncodeSpec
+from dragon_ms.ops.core.axes import over
+from dragon_ms.ops.core.form import Form
+from dragon_ms.ops.core.product import HeadProduct
+
+
+class Firing(nn.Cell):
+    """relu(vectors matrices - threshold) for each head: [H or 1, B, T, D] by [H, D, N] to [H, B, T, N]."""
+
+    def __init__(self, heads: int, shared_input: bool, threshold: float, compute_dtype: str) -> None:
+        super().__init__()
+        self.threshold = threshold
+        self.product = HeadProduct(heads, shared_input, compute_dtype)
+        self.subtract = over(ops.Sub(), "hbtn", "")
+        self.relu = over(ops.ReLU(), "hbtn")
+
+    def construct(self, vectors: Tensor, matrices: Tensor) -> Tensor:
+        drive = self.product(vectors, matrices)
+        if self.threshold != 0:
+            drive = self.subtract(drive, self.threshold)
+        return self.relu(drive)
+
+
+class PlainEncode(Form):
+    def __init__(self, spec: EncodeSpec) -> None:
+        super().__init__(spec)
+        self.fire = Firing(spec.heads, True, spec.threshold, spec.compute_dtype)
+
+    def construct(self, u: Tensor, encoder: Tensor) -> tuple[Tensor, Tensor]:
+        x = self.fire(u.reshape((1, *u.shape)), encoder)
+        return x, x
+
+    def dense(self, x: Tensor, u: Tensor) -> Tensor:
+        return x

@@ -1,0 +1,171 @@
+// What the forward and backward passes of linear attention share.
+//
+// A row is cut into chunks of whole blocks. Tokens of one chunk meet through scores, and earlier chunks are reached
+// through the state. The caller sets the chunk's size, as an axis of the scores that it keeps for the backward pass.
+#pragma once
+
+#include "dragon_ms/ops/bdh/linear_attention/links.h"
+#include "dragon_ms/ops/bdh/linear_attention/rotation.h"
+#include "dragon_ms/ops/backends/cpu/sparse/sweep.h"
+
+namespace dragon {
+
+// Tiles of q that are made at once, so that each panel of tokens or scores is fetched once for all of them.
+constexpr Index kTilesAtOnce = 4;
+
+// A sequence is one head's view of one row.
+struct Attention {
+  Dim heads, rows, length, width, neurons, chunk_blocks;
+  const float *u, *frequencies, *log_decay;
+  const int32_t *positions, *lengths;
+  float* packed_x;
+  float* first_state = nullptr;
+  RotationKind rotation;
+  int32_t* documents;
+
+  Attention(Call& call, Scratch& scratch, bool carried) {
+    u = take_tokens(call, "u");
+    packed_x = take_packed(call, "x");
+    frequencies = call.take("frequencies", {neurons});
+    log_decay = call.take("log_decay", {heads});
+    rotation = take_rotation(call, neurons);
+    positions = call.take<int32_t>("positions", {rows, length});
+    const int32_t* resets = call.take<int32_t>("resets", {rows, length});
+    lengths = call.take<int32_t>("lengths", {rows});
+    require(heads > 0, "there must be at least one head");
+    if (carried) first_state = take_state(call, "state");
+    documents = scratch.take<int32_t>(rows * blocks() * kSide);
+    for (Index b = 0; b < rows; ++b) {
+      require(lengths[b] >= 0 && lengths[b] <= length, "lengths must lie between 0 and the number of tokens");
+      Links::count_documents(resets + b * length, lengths[b], blocks() * kSide, documents + b * blocks() * kSide);
+    }
+  }
+
+  float* take_tokens(Call& call, const char* name) { return call.take(name, {rows, length, width}); }
+  float* take_reads(Call& call, const char* name) { return call.take(name, {1, heads, rows, length, width}); }
+  float* take_state(Call& call, const char* name) { return call.take(name, {rows, heads, features(), width}); }
+  float* take_packed(Call& call, const char* name) {
+    return call.take(name, {heads, rows, blocks(), neurons, kPackedWidth});
+  }
+  // For each reading block, a square [writing token][reading token] for each block of its chunk up to itself.
+  float* take_scores(Call& call) {
+    float* scores = call.take("scores", {1, heads, rows, blocks(), chunk_blocks, kTileSize});
+    require(chunk_blocks > 0, "a chunk must hold at least one block");
+    return scores;
+  }
+
+  Index sequences() const { return heads * rows; }
+  Index blocks() const { return ceil_div(length, kSide); }
+  Index chunks() const { return ceil_div(blocks(), chunk_blocks); }
+  Index tiles_per_group() const { return Rotator::tiles_per_group(rotation); }
+  Index features() const { return neurons * tiles_per_group(); }
+  Index groups_at_once() const { return kTilesAtOnce / tiles_per_group(); }
+  bool uses_state() const { return first_state || chunks() > 1; }
+  Span chunk(Index c) const { return {c * chunk_blocks, std::min((c + 1) * chunk_blocks, blocks())}; }
+  Span chunk_around(Index block) const { return chunk(block / chunk_blocks); }
+  Packed x() const { return {packed_x, neurons}; }
+
+  Index score_offset(Index sequence, Index early_block, Index late_block) const {
+    return ((sequence * blocks() + late_block) * chunk_blocks + early_block % chunk_blocks) * kTileSize;
+  }
+  Index token_offset(Index row_or_sequence, Index block) const {
+    return (row_or_sequence * length + block * kSide) * width;
+  }
+  const float* u_block(Index sequence, Index block) const { return u + token_offset(sequence % rows, block); }
+
+  Links links(Index sequence) const {
+    const Index b = sequence % rows;
+    return {documents + b * blocks() * kSide, lengths[b], log_decay[sequence / rows]};
+  }
+
+  Rotator rotator(Index sequence, Index block, Index group) const {
+    return {rotation, frequencies + group * kSide, extent(neurons, group),
+            positions + sequence % rows * length + block * kSide, extent(length, block)};
+  }
+
+  // u, each token weighed by how much of its write reaches the end of its chunk.
+  Panels written_values(Scratch& scratch) const {
+    const Panels panels(scratch, uses_state() ? sequences() * blocks() : 0, width);
+    parallel_for(uses_state() ? sequences() * blocks() : 0, [&](Index i) {
+      const Index sequence = i / blocks(), block = i % blocks();
+      float factors[kSide];
+      links(sequence).writes(block, chunk_around(block).end * kSide, factors);
+      panels[i].read_rows(u_block(sequence, block), extent(length, block), factors);
+    });
+    return panels;
+  }
+};
+
+// q for a few groups of neurons over one chunk.
+class Queries {
+ public:
+  Queries(Scratch& scratch, const Attention& problem, Index sequence, Span groups)
+      : problem_(problem),
+        sequence_(sequence),
+        groups_(groups),
+        tiles_(scratch.take<Tile>(problem.chunk_blocks * kTilesAtOnce)) {}
+
+  Index count() const { return groups_.size() * problem_.tiles_per_group(); }
+  Tile& operator()(Index block, Index tile) const {
+    return tiles_[block % problem_.chunk_blocks * kTilesAtOnce + tile];
+  }
+
+  void make(Span chunk) const {
+    Tile pope_x;
+    for (Index block = chunk.begin; block < chunk.end; ++block) {
+      for (Index g = groups_.begin; g < groups_.end; ++g) {
+        Tile* q = &(*this)(block, (g - groups_.begin) * problem_.tiles_per_group());
+        Tile& x = problem_.rotation == kPope ? pope_x : *q;
+        problem_.x().read(sequence_ * problem_.blocks() + block, g, x);
+        problem_.rotator(sequence_, block, g).forward(x, q);
+      }
+    }
+  }
+
+ private:
+  const Attention& problem_;
+  Index sequence_;
+  Span groups_;
+  Tile* tiles_;
+};
+
+// The rows of a state, or of its gradient, that belong to the same groups: a panel for each tile of q.
+class StateRows {
+ public:
+  StateRows(Scratch& scratch, const Attention& problem, Index sequence, Span groups)
+      : problem_(problem),
+        panels_(scratch, kTilesAtOnce, problem.width),
+        tiles_{groups.begin * problem.tiles_per_group(), groups.end * problem.tiles_per_group()},
+        offset_((sequence % problem.rows * problem.heads + sequence / problem.rows) * problem.features() *
+                problem.width) {}
+
+  Panel operator[](Index tile) const { return panels_[tile]; }
+
+  // No state reads as zeros, and is not written.
+  void read(const float* state) const {
+    for (Index i = 0; i < tiles_.size(); ++i) {
+      state&& features(i) > 0 ? panels_[i].read_rows(state + start(i), features(i)) : panels_[i].clear();
+    }
+  }
+
+  void write(float* state) const {
+    for (Index i = 0; state && i < tiles_.size() && features(i) > 0; ++i)
+      panels_[i].write_rows(state + start(i), features(i));
+  }
+
+  void decay_over(const Links& links, Span chunk) const {
+    const float factor = links.between_borders(chunk.begin * kSide, chunk.end * kSide);
+    for (Index i = 0; i < tiles_.size(); ++i) panels_[i].scale(factor);
+  }
+
+ private:
+  Index features(Index i) const { return extent(problem_.features(), tiles_.begin + i); }
+  Index start(Index i) const { return offset_ + (tiles_.begin + i) * kSide * problem_.width; }
+
+  const Attention& problem_;
+  Panels panels_;
+  Span tiles_;
+  Index offset_;
+};
+
+}  // namespace dragon

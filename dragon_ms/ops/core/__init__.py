@@ -1,0 +1,1 @@
+"""What operators are made of: logical axes, products, scans, masks and the references' conventions."""

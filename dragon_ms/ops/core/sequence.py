@@ -1,0 +1,72 @@
+"""Small tagged Cells that the state-space operators cut, pad and mask their sequences with."""
+
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+
+import mindspore as ms
+import numpy as np
+from mindspore import Tensor, nn, ops
+
+from dragon_ms.ops.core.axes import over
+
+
+@ops.constexpr
+def counting(length: int) -> Tensor:
+    return Tensor(np.arange(length), ms.float32)
+
+
+def around_flags(gradients: tuple[Tensor, ...], place: int, resets: Tensor, lengths: Tensor) -> tuple[Tensor, ...]:
+    """What a bprop returns for an operator that takes `resets` and `lengths` at that place."""
+    return (*gradients[:place], ops.zeros_like(resets), ops.zeros_like(lengths), *gradients[place:])
+
+
+class Span(nn.Cell):
+    """`values[start:stop]` along one axis. A span may run past the end, where it reads zeros."""
+
+    def __init__(self, axes: str, axis: int) -> None:
+        super().__init__()
+        self.axis, self.later = axis, len(axes) - axis - 1
+        self.take = over(ops.StridedSlice(), axes)
+        self.clear = over(ops.Mul(), axes, "_" * (self.later + 1))
+        self.join = over(ops.Concat(axis), axes, axes)
+
+    def inside(self, values: Tensor, start: int, stop: int) -> Tensor:
+        if stop - start == values.shape[self.axis]:
+            return values
+        begin = (0,) * self.axis + (start,) + (0,) * self.later
+        end = (*values.shape[: self.axis], stop, *values.shape[self.axis + 1 :])
+        return self.take(values, begin, end, (1,) * values.ndim)
+
+    def construct(self, values: Tensor, start: int, stop: int) -> Tensor:
+        extra = stop - values.shape[self.axis]
+        if extra > 0:
+            # A constant of the full shape would be built whole on every rank before it was sliced.
+            zeros = ops.zeros((extra,) + (1,) * self.later, ms.float32)
+            values = self.join((values, self.clear(self.inside(ops.stop_gradient(values), 0, 1), zeros)))
+        return self.inside(values, start, stop)
+
+
+class Columns(nn.Cell):
+    """Cuts the last axis into parts of the given widths."""
+
+    def __init__(self, axes: str, widths: Sequence[int]) -> None:
+        super().__init__()
+        self.bounds = tuple(pairwise(accumulate(widths, initial=0)))
+        self.span = Span(axes, len(axes) - 1)
+
+    def construct(self, values: Tensor) -> tuple[Tensor, ...]:
+        return tuple([self.span(values, bound[0], bound[1]) for bound in self.bounds])
+
+
+class TokenFlags(nn.Cell):
+    """`real` and `starts`, each [B, T] in float32: the tokens that are not padding, and those of them that reset."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.to_float, self.multiply = over(ops.Cast(), "b_"), over(ops.Mul(), "b_", "b_")
+        self.is_before = over(ops.Less(), "_", "b_")
+
+    def construct(self, resets: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        ends = self.to_float(lengths.reshape(-1, 1), ms.float32)
+        real = self.to_float(self.is_before(counting(resets.shape[1]), ends), ms.float32)
+        return ops.stop_gradient(real), ops.stop_gradient(self.multiply(self.to_float(resets, ms.float32), real))

@@ -1,0 +1,1 @@
+"""The Triton kernels without a device: interpreted, compiled, and run as compiled."""

@@ -1,0 +1,1 @@
+"""Each operator's implementations against its float64 reference."""

@@ -1,0 +1,62 @@
+"""Compares a form of an operator with its float64 reference: every output and every gradient, in graph mode."""
+
+import importlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from mindspore import Tensor, nn
+
+from dragon_ms.ops.core.form import OutputsAndGradients
+from dragon_ms.ops.core.reference import Array, relative_error
+from dragon_ms.ops.dispatch import Backends, OperatorSpec
+
+TOLERANCE = 2e-5  # of the largest expected value, in float32
+
+
+def as_tuple(values: Any) -> tuple[Any, ...]:
+    return tuple(values) if isinstance(values, tuple | list) else (values,)
+
+
+def widened(arrays: tuple[Array, ...]) -> list[Array]:
+    return [array.astype(np.float64) if array.dtype.kind == "f" else array for array in arrays]
+
+
+@dataclass(frozen=True)
+class Check:
+    """One call of an operator. Its floating-point arguments are those that have gradients."""
+
+    name: str
+    spec: OperatorSpec
+    arguments: tuple[Array, ...]
+
+    def cell(self, backends: Backends) -> nn.Cell:
+        return backends.build(self.spec)
+
+    def reference(self, function: str) -> Callable[..., Any]:
+        return getattr(importlib.import_module(f"{type(self.spec).__module__}.reference"), function)
+
+    def forward(self, *arguments: Array) -> Any:
+        return self.reference("forward")(self.spec, *arguments)
+
+    def backward(self, *arguments_and_d_outputs: Array) -> Any:
+        return self.reference("backward")(self.spec, *arguments_and_d_outputs)
+
+    def errors(self, backends: Backends) -> tuple[float, float]:
+        """The worst relative error among the outputs, and among the gradients."""
+        rng = np.random.default_rng(0)
+        outputs = as_tuple(self.forward(*widened(self.arguments)))
+        d_outputs = tuple(rng.standard_normal(output.shape, np.float32) for output in outputs)
+        gradients = as_tuple(self.backward(*widened(self.arguments + d_outputs)))
+
+        seeds = tuple(map(Tensor, d_outputs))
+        our_outputs, our_gradients = OutputsAndGradients(self.cell(backends))(
+            seeds if len(seeds) > 1 else seeds[0], *map(Tensor, self.arguments)
+        )
+        real = [ours for ours, given in zip(our_gradients, self.arguments, strict=True) if given.dtype.kind == "f"]
+        return worst_error(as_tuple(our_outputs), outputs), worst_error(real, gradients)
+
+
+def worst_error(tensors: Any, expected: Any) -> float:
+    return max(relative_error(ours.asnumpy(), array) for ours, array in zip(tensors, expected, strict=True))

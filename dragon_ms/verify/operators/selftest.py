@@ -1,0 +1,38 @@
+"""Every operator's fast form on this device against its reference."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from dragon_ms.ops.dispatch import Backends
+from dragon_ms.verify.operators import layer_checks, low_bit_checks, state_space_checks
+from dragon_ms.verify.operators.check import TOLERANCE, Check
+
+
+class Result(NamedTuple):
+    check: Check
+    form: str
+    output_error: float
+    gradient_error: float
+
+    @property
+    def passed(self) -> bool:
+        return max(self.output_error, self.gradient_error) <= TOLERANCE
+
+
+def all_checks() -> list[Check]:
+    return [
+        *layer_checks.checks(),
+        *state_space_checks.checks(),
+        *low_bit_checks.checks(),
+        low_bit_checks.scale_check(),
+    ]
+
+
+def run_check(check: Check, fused_kernels: bool | str = "auto") -> Result:
+    backends = Backends(fused_kernels)
+    errors = check.errors(backends)
+    return Result(check, backends.chosen[check.spec.operator], *errors)
+
+
+def run_all() -> Iterator[Result]:
+    return map(run_check, all_checks())
