@@ -40,7 +40,7 @@ def layer_graph(config: Config, fused: bool, dumps: Path) -> CompiledGraph:
     import mindspore as ms
     from mindspore import Tensor, nn, ops
 
-    from dragon_ms.model.bdh import BDH
+    from dragon_ms.model.bdh.model import BDH
     from dragon_ms.ops.core.product import multiply_as_on_devices
     from dragon_ms.ops.dispatch import Backends
 

@@ -10,8 +10,8 @@ from dragon_ms import runtime
 from dragon_ms.analysis.activity import Activity
 
 if TYPE_CHECKING:
-    from dragon_ms.model.bdh import BDH
-    from dragon_ms.model.block import Block
+    from dragon_ms.model.bdh.block import Block
+    from dragon_ms.model.bdh.model import BDH
 
 _TOKENS_A_CALL = 128
 

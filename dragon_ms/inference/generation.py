@@ -18,7 +18,7 @@ from dragon_ms.errors import DataError, DragonError
 from dragon_ms.inference.decoding import Window, continue_rows
 from dragon_ms.inference.loading import instantiate, tokenizer_of
 from dragon_ms.inference.sampling import Sampler
-from dragon_ms.model.memories.linear_attention_spec import operator_spec
+from dragon_ms.model.bdh.memories.linear_attention_spec import operator_spec
 
 if TYPE_CHECKING:
     from dragon_ms.model.language_model import LanguageModel

@@ -39,7 +39,7 @@ def instantiate(stored: StoredModel, settings: Architecture | None = None) -> "L
     read = read_under(settings, stored.settings, stored.read)
     same_formats = not any(key.startswith("quant.") for key in settings.differences(stored.settings))
     if stored.packed and same_formats and isinstance(settings, ModelSettings):
-        from dragon_ms.model.low_bit.packed_model import PackedBDH
+        from dragon_ms.model.bdh.low_bit.packed_model import PackedBDH
 
         unpacked = {name: read(name) for name in stored.tensors if name not in stored.packed}
         return PackedBDH(settings, unpacked, stored.packed)

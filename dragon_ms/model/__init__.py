@@ -23,7 +23,7 @@ def new_model(
         from dragon_ms.model.transformer.transformer import Transformer
 
         return Transformer(settings, stage_of_layer, backends)
-    from dragon_ms.model.bdh import BDH
+    from dragon_ms.model.bdh.model import BDH
 
     assert isinstance(settings, ModelSettings)
     return BDH(settings, stage_of_layer, backends, whole_history)

@@ -4,8 +4,8 @@ from functools import singledispatch
 from typing import Any
 
 from dragon_ms.config.model.architecture import Architecture
-from dragon_ms.model.connectors import spec as connectors
-from dragon_ms.model.memories import declaration_of
+from dragon_ms.model.bdh.connectors import spec as connectors
+from dragon_ms.model.bdh.memories import declaration_of
 from dragon_ms.model.transformer import spec as transformer
 
 

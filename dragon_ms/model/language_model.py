@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from dragon_ms.config.model.architecture import Architecture
 from dragon_ms.errors import DragonError
+from dragon_ms.model.bdh.memories.base import LayerState
 from dragon_ms.model.declarations import WeightSpec
-from dragon_ms.model.memories.base import LayerState
 from dragon_ms.model.state import State, check_state, layer_state_specs
 from dragon_ms.model.stepper import GraphStepper, Stepper
 from dragon_ms.model.weights import check_fit, weight_specs

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 from dragon_ms.config.model.architecture import Architecture
 from dragon_ms.config.model.bdh import ModelSettings
 from dragon_ms.errors import DragonError
+from dragon_ms.model.bdh.low_bit.rho_spec import stored_specs
+from dragon_ms.model.bdh.memories import declaration_of
+from dragon_ms.model.bdh.variants import spec as variants
 from dragon_ms.model.declarations import StateSpec
-from dragon_ms.model.low_bit.rho_spec import stored_specs
-from dragon_ms.model.memories import declaration_of
 from dragon_ms.model.transformer import spec as transformer
-from dragon_ms.model.variants import spec as variants
 
 
 class State(NamedTuple):

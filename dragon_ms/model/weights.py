@@ -11,10 +11,10 @@ from dragon_ms.config.model.architecture import Architecture
 from dragon_ms.config.model.bdh import ModelSettings
 from dragon_ms.errors import CheckpointError, ConfigError
 from dragon_ms.model import draws
-from dragon_ms.model.connectors import spec as connectors
+from dragon_ms.model.bdh.connectors import spec as connectors
+from dragon_ms.model.bdh.memories import declaration_of
+from dragon_ms.model.bdh.memories.linear_attention_spec import retuned
 from dragon_ms.model.declarations import Shape, WeightSpec, filled
-from dragon_ms.model.memories import declaration_of
-from dragon_ms.model.memories.linear_attention_spec import retuned
 from dragon_ms.model.transformer import spec as transformer
 
 

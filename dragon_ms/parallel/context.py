@@ -12,10 +12,10 @@ from mindspore import Tensor, nn, ops
 from mindspore.ops.auto_generate import SumExt
 
 from dragon_ms.config import ModelSettings
+from dragon_ms.model.bdh.memories.base import LayerState, Memory
+from dragon_ms.model.bdh.memories.linear_attention import LinearAttention
+from dragon_ms.model.bdh.memories.linear_attention_spec import operator_spec
 from dragon_ms.model.declarations import StateSpec
-from dragon_ms.model.memories.base import LayerState, Memory
-from dragon_ms.model.memories.linear_attention import LinearAttention
-from dragon_ms.model.memories.linear_attention_spec import operator_spec
 from dragon_ms.model.state import state_specs
 from dragon_ms.ops.core.axes import over
 from dragon_ms.parallel.layout import Layout

@@ -5,7 +5,7 @@ import pytest
 
 from dragon_ms.config import parse_config, parse_model_settings
 from dragon_ms.errors import ConfigError
-from dragon_ms.model.low_bit.formats import runtime_of
+from dragon_ms.model.bdh.low_bit.formats import runtime_of
 from dragon_ms.train.setup.manifest import build_manifest
 from dragon_ms.train.setup.new_run import check_new_run
 from tests.low_bit.setups import on_integers, quant
@@ -86,7 +86,7 @@ def test_the_manifests_bytes_are_those_of_the_real_tensors(monkeypatch):
     import mindspore as ms
 
     from dragon_ms.model import build_model
-    from dragon_ms.model.low_bit.packed_weight import PackedWeight
+    from dragon_ms.model.bdh.low_bit.packed_weight import PackedWeight
     from dragon_ms.ops.low_bit.common.native import NativeLowBitForm
     from dragon_ms.ops.low_bit.gate_decode.native import NativeLowBitGateDecode
 

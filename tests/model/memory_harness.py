@@ -5,8 +5,8 @@ import numpy as np
 from mindspore import nn, ops
 
 from dragon_ms.config import parse_model_settings
+from dragon_ms.model.bdh.memories import cell_of, declaration_of
 from dragon_ms.model.init import initial_weight
-from dragon_ms.model.memories import cell_of, declaration_of
 from dragon_ms.ops.bdh.encode import EncodeSpec
 from dragon_ms.ops.dispatch import Backends
 from tests.ops.state_space.runs import tensors

@@ -9,7 +9,7 @@ from safetensors.numpy import load_file
 
 from dragon_ms import runtime
 from dragon_ms.config import parse_model_settings
-from dragon_ms.model.bdh import BDH
+from dragon_ms.model.bdh.model import BDH
 from dragon_ms.model.init import initial_weight
 from dragon_ms.model.loss import LanguageLoss
 

@@ -5,8 +5,8 @@ import pytest
 
 from dragon_ms.config import parse_model_settings
 from dragon_ms.errors import ConfigError
+from dragon_ms.model.bdh.memories import declaration_of
 from dragon_ms.model.init import initial_weight
-from dragon_ms.model.memories import declaration_of
 
 RWKV8, MAMBA1 = "rwkv8_state_space", "mamba1_selective_scan"
 MAMBA2, MAMBA3 = "mamba2_state_space_duality", "mamba3_state_space_duality"

@@ -9,10 +9,10 @@ import pytest
 from dragon_ms.config import parse_config, parse_model_settings
 from dragon_ms.config.model.combinations import CONFLICTS
 from dragon_ms.errors import ConfigError
-from dragon_ms.model.connectors.history import History
+from dragon_ms.model.bdh.connectors.history import History
+from dragon_ms.model.bdh.memories.linear_attention_spec import operator_spec
 from dragon_ms.model.flops import forward_flops_per_token
 from dragon_ms.model.manifest import state_layout
-from dragon_ms.model.memories.linear_attention_spec import operator_spec
 from dragon_ms.model.state import layer_state_specs
 from dragon_ms.train.setup.manifest import build_manifest
 

@@ -4,9 +4,9 @@ import mindspore as ms
 import numpy as np
 import pytest
 
-from dragon_ms.model.bdh import BDH
-from dragon_ms.model.block import Block
-from dragon_ms.model.variants.copies import ROWS, TOKENS, Copies
+from dragon_ms.model.bdh.block import Block
+from dragon_ms.model.bdh.model import BDH
+from dragon_ms.model.bdh.variants.copies import ROWS, TOKENS, Copies
 from dragon_ms.ops.core.dropout import keep_mask, neuron_keys, token_keys
 from tests.model import cases
 from tests.model.cases import VARIANTS, connector, lively_model, on, some_tokens

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from dragon_ms import native, runtime
-from dragon_ms.model import native_stepper
+from dragon_ms.model.bdh import native_stepper
 from dragon_ms.native import build
 from dragon_ms.ops.backends.cpu import custom
 from dragon_ms.ops.backends.cpu.sparse import PACKED_WIDTH

@@ -6,9 +6,9 @@ import mindspore as ms
 from mindspore import Parameter, Tensor, nn, ops
 
 from dragon_ms.config.model.transformer import TransformerSettings
+from dragon_ms.model.bdh.memories.base import LayerState
 from dragon_ms.model.ends import Head
 from dragon_ms.model.language_model import LanguageModel
-from dragon_ms.model.memories.base import LayerState
 from dragon_ms.model.transformer.attention import Attention
 from dragon_ms.model.transformer.spec import layer_prefix, layer_weights
 from dragon_ms.model.weights import weight_specs

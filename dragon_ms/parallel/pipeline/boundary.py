@@ -10,9 +10,9 @@ import mindspore as ms
 from mindspore import Parameter, Tensor, nn, ops
 
 from dragon_ms.config.parallel import PipelineConfig
-from dragon_ms.model.connectors.attention_residual import AttentionResidualLayer, Regroup
+from dragon_ms.model.bdh.connectors.attention_residual import AttentionResidualLayer, Regroup
+from dragon_ms.model.bdh.row_ops import joining
 from dragon_ms.model.language_model import LanguageModel
-from dragon_ms.model.row_ops import joining
 from dragon_ms.ops.core.axes import over
 from dragon_ms.ops.core.sequence import Columns
 from dragon_ms.parallel.pipeline.partition import Partition

@@ -9,7 +9,7 @@ from mindspore import Parameter, Tensor, nn, ops
 from dragon_ms.config import ModelSettings
 from dragon_ms.data import Batch
 from dragon_ms.inference.scoring import Scorer
-from dragon_ms.model.bdh import BDH
+from dragon_ms.model.bdh.model import BDH
 from dragon_ms.ops.bdh.gate_decode import GateDecodeSpec
 from dragon_ms.ops.dispatch import Backends, OperatorSpec
 

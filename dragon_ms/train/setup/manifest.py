@@ -10,7 +10,7 @@ from typing import Any
 
 from dragon_ms.config import Architecture, Config, ModelSettings
 from dragon_ms.files.durable import write_whole
-from dragon_ms.model.low_bit import report as low_bit
+from dragon_ms.model.bdh.low_bit import report as low_bit
 from dragon_ms.model.manifest import model_spec, state_layout
 from dragon_ms.parallel.layout import Layout
 from dragon_ms.run_folder.paths import MANIFEST_FILE

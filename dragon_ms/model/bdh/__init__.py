@@ -1,0 +1,1 @@
+"""BDH: its layer, its memories and its variants."""

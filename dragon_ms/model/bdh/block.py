@@ -1,0 +1,90 @@
+"""One BDH layer."""
+
+from collections.abc import Mapping
+from functools import partial
+
+from mindspore import Parameter, Tensor, nn, ops
+
+from dragon_ms.config.model.bdh import ModelSettings
+from dragon_ms.model.bdh.low_bit.layer import build_operator
+from dragon_ms.model.bdh.low_bit.rho import adapt_memory
+from dragon_ms.model.bdh.memories import cell_of
+from dragon_ms.model.bdh.memories.base import LayerState
+from dragon_ms.model.bdh.variants.fanout import FirstNeurons
+from dragon_ms.model.draws import firing_thresholds
+from dragon_ms.model.norm import Norm
+from dragon_ms.model.state import state_specs
+from dragon_ms.ops.bdh.encode import EncodeSpec
+from dragon_ms.ops.bdh.gate_decode import GateDecodeSpec
+from dragon_ms.ops.core.axes import over
+from dragon_ms.ops.core.dropout import neuron_keys
+from dragon_ms.ops.dispatch import Backends
+
+
+class Block(nn.Cell):
+    """
+    x = relu(u E)                     which neurons fire
+    a = Memory(x, u)                  what they recall
+    y = x relu(Norm(a) Ev)            which of them the recollection confirms
+    Block(u) = Norm(u + Norm(y W))
+    """
+
+    def __init__(
+        self, settings: ModelSettings, weights: Mapping[str, Parameter], backends: Backends, index: int
+    ) -> None:
+        super().__init__()
+        self.settings = own = settings.of_layer(index)
+        heads, width, neurons, dtype = own.n_head, own.n_embd, own.latent_per_head, own.compute_dtype
+        build = partial(build_operator, settings.quant, weights, backends)
+        x_threshold, gate_threshold = firing_thresholds(settings)
+        memory = cell_of(settings)
+        self.encoder, self.encoder_v, self.decoder = weights["encoder"], weights["encoder_v"], weights["decoder"]
+        self.own_columns, self.own_rows = FirstNeurons("hdn", neurons), FirstNeurons("hnd", neurons)
+        self.is_narrow = neurons < settings.latent_per_head
+        self.encode = build(
+            EncodeSpec(heads=heads, width=width, neurons=neurons, threshold=x_threshold, compute_dtype=dtype)
+        )
+        self.memory = adapt_memory(own, memory(own, weights, backends), state_specs(own))
+        self.memory_reads_dense_x = memory.reads_dense_x
+        self.gate_decode = build(
+            GateDecodeSpec(
+                heads=heads,
+                width=width,
+                neurons=neurons,
+                threshold=gate_threshold,
+                dropout=settings.dropout,
+                shared_read=memory.shared_read,
+                compute_dtype=dtype,
+            )
+        )
+        self.neuron_keys = Tensor(neuron_keys(index, heads, neurons))
+        self.norm_read = Norm(settings, weights, backends, "_bsd" if memory.shared_read else "hbsd")
+        self.norm = Norm(settings, weights, backends, "bsd")
+        self.add = over(ops.Add(), "bsd", "bsd")
+
+    def matrices(self) -> tuple[Tensor, Tensor, Tensor]:
+        """E, Ev and W, for this layer's neurons."""
+        if not self.is_narrow:
+            return self.encoder, self.encoder_v, self.decoder
+        return self.own_columns(self.encoder), self.own_columns(self.encoder_v), self.own_rows(self.decoder)
+
+    def construct(
+        self,
+        u: Tensor,
+        state: LayerState | None,
+        positions: Tensor,
+        resets: Tensor,
+        lengths: Tensor,
+        dropout_keys: Tensor | None,
+        input_ids: Tensor | None = None,
+    ) -> tuple[Tensor, LayerState | None, Tensor]:
+        """The output [B, T, D], the next state, and the density of x and y. Only variants read `input_ids`."""
+        encoder, encoder_v, decoder = self.matrices()
+        x, x_for_gate = self.encode(u, encoder)
+        if self.memory_reads_dense_x:
+            x = self.encode.dense(x, u)
+        a, state = self.memory(x, u, state, positions, resets, lengths)
+        update, density = self.gate_decode(
+            x_for_gate, self.norm_read(a), encoder_v, decoder, dropout_keys, self.neuron_keys
+        )
+        return self.norm(self.add(u, self.norm(update))), state, density

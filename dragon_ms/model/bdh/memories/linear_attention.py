@@ -1,0 +1,27 @@
+from collections.abc import Mapping
+
+import mindspore as ms
+from mindspore import Parameter, Tensor, ops
+
+from dragon_ms.config.model.bdh import ModelSettings
+from dragon_ms.model.bdh.memories.base import LayerState, Memory
+from dragon_ms.model.bdh.memories.linear_attention_spec import operator_spec
+from dragon_ms.model.bdh.variants.fanout import FirstNeurons
+from dragon_ms.ops.dispatch import Backends
+
+
+class LinearAttention(Memory):
+    """BDH's own memory: x is both query and key, and u is every head's value."""
+
+    def __init__(self, settings: ModelSettings, weights: Mapping[str, Parameter], backends: Backends) -> None:
+        super().__init__(settings, weights, backends)
+        self.attend = backends.build(operator_spec(settings))
+        self.frequencies = weights.get("rope_frequencies", ops.zeros(settings.latent_per_head, ms.float32))
+        self.own_neurons = FirstNeurons("n", settings.latent_per_head)
+
+    def construct(
+        self, x: Tensor, u: Tensor, state: LayerState | None, positions: Tensor, resets: Tensor, lengths: Tensor
+    ) -> tuple[Tensor, LayerState | None]:
+        frequencies = self.own_neurons(self.frequencies)
+        a, rho = self.attend(x, u, frequencies, positions, resets, lengths, None if state is None else state[0])
+        return a, None if state is None else (rho,)

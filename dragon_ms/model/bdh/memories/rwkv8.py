@@ -1,0 +1,37 @@
+from collections.abc import Mapping
+
+from mindspore import Parameter, Tensor, ops
+
+from dragon_ms.config.model.bdh import ModelSettings
+from dragon_ms.model.bdh.memories.base import LayerState, Memory
+from dragon_ms.model.bdh.variants.fanout import FirstNeurons
+from dragon_ms.ops.core.axes import over
+from dragon_ms.ops.dispatch import Backends
+from dragon_ms.ops.ssm.normalized_attention import NormalizedAttentionSpec
+
+
+class Rwkv8(Memory):
+    """Each neuron recalls a running mean of the values that it fired on, and forgets at a rate of its own."""
+
+    def __init__(self, settings: ModelSettings, weights: Mapping[str, Parameter], backends: Backends) -> None:
+        super().__init__(settings, weights, backends)
+        self.time_decay = weights["rwkv_time_decay"]
+        self.own_neurons = FirstNeurons("hn", settings.latent_per_head)
+        self.attend = backends.build(
+            NormalizedAttentionSpec(
+                heads=settings.n_head,
+                width=settings.n_embd,
+                neurons=settings.latent_per_head,
+                compute_dtype=settings.compute_dtype,
+            )
+        )
+        self.negate, self.softplus = over(ops.Neg(), "hn"), over(ops.Softplus(), "hn")
+
+    def construct(
+        self, x: Tensor, u: Tensor, state: LayerState | None, positions: Tensor, resets: Tensor, lengths: Tensor
+    ) -> tuple[Tensor, LayerState | None]:
+        logits = self.own_neurons(self.time_decay)
+        log_decay = self.negate(self.softplus(self.negate(logits)))  # log sigmoid, which cannot reach -inf
+        rho, nu = (None, None) if state is None else state
+        a, rho, nu = self.attend(x, u, log_decay, resets, lengths, rho, nu)
+        return a, None if state is None else (rho, nu)

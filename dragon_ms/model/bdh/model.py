@@ -1,0 +1,87 @@
+"""The BDH language model: one set of weights, applied `n_layer` times."""
+
+from collections.abc import Sequence
+
+from mindspore import Tensor, nn
+
+from dragon_ms.config.model.bdh import ModelSettings
+from dragon_ms.model.bdh.block import Block
+from dragon_ms.model.bdh.connectors import spec as connectors
+from dragon_ms.model.bdh.layers import build_layer
+from dragon_ms.model.bdh.memories.base import LayerState
+from dragon_ms.model.bdh.native_stepper import NativeStepper, runs_natively
+from dragon_ms.model.bdh.variants.fast_steps import FastSteps
+from dragon_ms.model.ends import Embedding, Head
+from dragon_ms.model.language_model import LanguageModel
+from dragon_ms.model.state import State
+from dragon_ms.model.stepper import Stepper
+from dragon_ms.model.weights import weight_specs
+from dragon_ms.ops.dispatch import Backends
+
+UNSHARED = ("embed", "lm_head")  # every other weight serves all layers
+
+
+class BDH(LanguageModel):
+    """`stage_of_layer` gives each pipeline stage a copy of the shared weights, named `stage1.encoder` and so on.
+    `whole_history` makes an attention residual pass on every earlier layer's part, also those that no later one reads.
+    """
+
+    settings: ModelSettings
+
+    def __init__(
+        self,
+        settings: ModelSettings,
+        stage_of_layer: Sequence[int] | None = None,
+        backends: Backends | None = None,
+        whole_history: bool = False,
+    ) -> None:
+        super().__init__(settings, backends)
+        stages, specs = stage_of_layer or [0] * settings.n_layer, weight_specs(settings)
+        shared = {name: spec for name, spec in specs.items() if name not in UNSHARED}
+        self.shared_weights, self.connector_weights = tuple(shared), tuple(connectors.weights(settings))
+        self.has_connector = settings.residual_connector != "vanilla"
+        copies = [self.new_weights(shared if stage else specs) for stage in range(max(stages) + 1)]
+        self.stage_weights = dict(enumerate(copies))
+        self.embedding = Embedding(settings, copies[0], self.operators)
+        self.blocks = nn.CellList(
+            [build_layer(settings, copies[s], self.operators, i, whole_history) for i, s in enumerate(stages)]
+        )
+        self.fast_steps = FastSteps(settings.fast_steps) if settings.fast_steps > 1 else None
+        self.head = Head(settings, copies[0], self.operators)
+        for stage, weights in enumerate(copies):
+            for name, parameter in weights.items():
+                parameter.name = f"stage{stage}.{name}" if stage else name
+
+    def cores(self) -> list[Block]:
+        """Each layer's Block, inside whatever its variants put around it."""
+        return [next(cell for _, cell in layer.cells_and_names() if isinstance(cell, Block)) for layer in self.blocks]
+
+    def stream_axes(self, border: int) -> str:
+        has_streams = self.settings.has("mhc", border - 1) and border < self.settings.n_layer
+        return "b___" if has_streams else super().stream_axes(border)
+
+    def new_stepper(self, state: State) -> Stepper:
+        if self.settings.variants or not runs_natively(self.backends()):
+            return super().new_stepper(state)
+        return NativeStepper(self.settings, {name: value.asnumpy() for name, value in self.weights().items()}, state)
+
+    def hidden(
+        self,
+        input_ids: Tensor,
+        layers: tuple[LayerState, ...] | None,
+        positions: Tensor,
+        resets: Tensor,
+        lengths: Tensor,
+        dropout_keys: Tensor | None,
+    ) -> tuple[Tensor, tuple[LayerState, ...], tuple[Tensor, ...]]:
+        facts = positions, resets, lengths, dropout_keys, input_ids
+        if self.fast_steps is not None:
+            facts = self.fast_steps(*facts)
+        z = self.embedding(facts[4])
+        states: tuple[LayerState, ...] = ()
+        densities: tuple[Tensor, ...] = ()
+        for index, block in enumerate(self.blocks):
+            state = None if layers is None else layers[index]
+            z, state, density = block(z, state, *facts)
+            states, densities = (*states, state), (*densities, density)
+        return z if self.fast_steps is None else self.fast_steps.last_pass(z), states, densities
