@@ -63,7 +63,7 @@ def _can_cache(config: Config, forms: Mapping[str, str]) -> bool:
 
 def _key(config: Config, graph: Any, inputs: Sequence[Any]) -> list[Any]:
     settings = {name: value for name, value in config.to_mapping().items() if name not in _OUTSIDE_THE_GRAPH}
-    sources = [file_stamp(path) for path in sorted(Path(__file__).parents[1].rglob("*.py"))]
+    sources = [file_stamp(path) for path in sorted(Path(__file__).parents[2].rglob("*.py"))]
     program = ms.__version__, sys.argv[0], sources, native.chosen_instruction_set()
     return [settings, program, type(graph).__qualname__, [(value.shape, value.dtype) for value in inputs]]
 
