@@ -16,7 +16,7 @@ from dragon_ms.checkpoint.lineage import Lineage, as_json, common_ancestry, desc
 from dragon_ms.checkpoint.records import Ancestor
 from dragon_ms.checkpoint.stored_model import StoredModel, tokenizer_of
 from dragon_ms.checkpoint.tensors import LazyTensor, TensorInfo, stored_whole
-from dragon_ms.config import ModelSettings
+from dragon_ms.config import BDHSettings
 from dragon_ms.errors import CheckpointError
 from dragon_ms.model.draws import firing_thresholds
 from dragon_ms.model.weights import weight_specs
@@ -79,8 +79,8 @@ def merge_models(models: Sequence[StoredModel], path: Path, *, allow_unrelated: 
     return merged
 
 
-def bdh_settings(model: StoredModel) -> ModelSettings:
-    if not isinstance(settings := model.settings, ModelSettings):
+def bdh_settings(model: StoredModel) -> BDHSettings:
+    if not isinstance(settings := model.settings, BDHSettings):
         raise CheckpointError(
             f"{model.path} is a {settings.model_type} model, which has no neurons to be joined along."
         )
@@ -93,11 +93,11 @@ def _join(members: Sequence[_Member], name: str, neuron_axis: int) -> np.ndarray
     return np.sum([member.model.read(name) * member.share for member in members], 0, np.float64).astype(np.float32)
 
 
-def _is_linear_attention(settings: ModelSettings) -> bool:
+def _is_linear_attention(settings: BDHSettings) -> bool:
     return settings.sequence_kernel.memory_system == "linear_attention"
 
 
-def _with_limits(settings: ModelSettings, limits: _Limits) -> ModelSettings:
+def _with_limits(settings: BDHSettings, limits: _Limits) -> BDHSettings:
     if limits.state_rms_cap:
         recurrence = settings.y_neuron_recurrence.replace(state_rms_cap=limits.state_rms_cap)
         settings = settings.replace(y_neuron_recurrence=recurrence)

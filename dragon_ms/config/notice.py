@@ -8,7 +8,7 @@ from typing import Any
 
 from dragon_ms.config.job import Config
 from dragon_ms.config.loader.section import Section
-from dragon_ms.config.model.bdh import ModelSettings
+from dragon_ms.config.model.bdh import BDHSettings
 from dragon_ms.config.training.callbacks import ObsMonitor
 
 _PIPELINE = "parallel.pipeline_config"
@@ -51,7 +51,7 @@ def _idle_on_device(config: Config) -> Iterator[str]:
 def _is_wholly_fused(config: Config) -> bool:
     """Whether the settings decide that. On a device, `auto` leaves it to a trial of the kernels."""
     model = config.training_model_settings
-    if not (isinstance(model, ModelSettings) and model.sequence_kernel.memory_system == "linear_attention"):
+    if not (isinstance(model, BDHSettings) and model.sequence_kernel.memory_system == "linear_attention"):
         return False
     in_cpp = config.context.device_target == "CPU" and model.compute_dtype == "float32"
     return not model.variants and (model.fused_kernels is True or (model.fused_kernels == "auto" and in_cpp))

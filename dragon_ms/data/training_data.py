@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from dragon_ms.config import Config, ModelSettings
+from dragon_ms.config import BDHSettings, Config
 from dragon_ms.config.data import (
     DatasetSettings,
     LoaderSettings,
@@ -191,7 +191,7 @@ def build_dataset(
     if phase not in PHASES:
         raise ConfigError(f"phase is {phase!r}, but must be one of {', '.join(PHASES)}")
     settings = validate(DatasetSettings, {"data_loader": data_loader}).data_loader
-    length = seq_length or settings.sample_length or ModelSettings.model_fields["seq_length"].default
+    length = seq_length or settings.sample_length or BDHSettings.model_fields["seq_length"].default
     chosen = validate(TokenizerSettings, tokenizer) if isinstance(tokenizer, Mapping) else tokenizer
     if chosen is None and isinstance(settings, MegatronDataLoader):
         return MegatronLoader(settings, length, vocab_size, corpus_tokenizer(settings.config.prefixes)).samples(phase)

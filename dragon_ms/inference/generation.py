@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from dragon_ms.checkpoint import StoredModel, open_model
-from dragon_ms.config import Architecture, ModelSettings
+from dragon_ms.config import Architecture, BDHSettings
 from dragon_ms.config.generation import ContextStrategy, GenerationSettings
 from dragon_ms.config.loader.errors import validate
 from dragon_ms.data import PretokenizedTokenizer, Tokenizer, build_tokenizer
@@ -64,7 +64,7 @@ def choose_window(strategy: ContextStrategy, model: Architecture, stream_length:
 
 
 def _forgets_within(model: Architecture, tokens: int) -> bool:
-    if not isinstance(model, ModelSettings):
+    if not isinstance(model, BDHSettings):
         return False
     if model.sequence_kernel.memory_system != "linear_attention":
         return True  # the others learn their rates of decay

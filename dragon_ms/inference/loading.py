@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from dragon_ms import model, runtime
 from dragon_ms.checkpoint import StoredModel, open_model
 from dragon_ms.checkpoint.stored_model import tokenizer_of as tokenizer_of
-from dragon_ms.config import Architecture, ModelSettings, parse_model_settings
+from dragon_ms.config import Architecture, BDHSettings, parse_model_settings
 from dragon_ms.data.tokenizers.byte import BYTES
 from dragon_ms.model.capacity import check_model_fits
 from dragon_ms.model.weights import read_under
@@ -38,7 +38,7 @@ def instantiate(stored: StoredModel, settings: Architecture | None = None) -> "L
     runtime.configure()
     read = read_under(settings, stored.settings, stored.read)
     same_formats = not any(key.startswith("quant.") for key in settings.differences(stored.settings))
-    if stored.packed and same_formats and isinstance(settings, ModelSettings):
+    if stored.packed and same_formats and isinstance(settings, BDHSettings):
         from dragon_ms.model.bdh.low_bit.packed_model import PackedBDH
 
         unpacked = {name: read(name) for name in stored.tensors if name not in stored.packed}

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from dragon_ms.config.model.architecture import Architecture
-from dragon_ms.config.model.bdh import ModelSettings
+from dragon_ms.config.model.bdh import BDHSettings
 from dragon_ms.config.model.transformer import TransformerSettings
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ def new_model(
         return Transformer(settings, stage_of_layer, backends)
     from dragon_ms.model.bdh.model import BDH
 
-    assert isinstance(settings, ModelSettings)
+    assert isinstance(settings, BDHSettings)
     return BDH(settings, stage_of_layer, backends, whole_history)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from mindspore import Parameter, Tensor, nn, ops
 
 from dragon_ms.config.model.architecture import Architecture
-from dragon_ms.config.model.bdh import ModelSettings
+from dragon_ms.config.model.bdh import BDHSettings
 from dragon_ms.model.norm import Norm
 from dragon_ms.ops.common.cross_entropy import CrossEntropySpec
 from dragon_ms.ops.core.axes import over
@@ -14,7 +14,7 @@ from dragon_ms.ops.dispatch import Backends
 
 
 class Embedding(nn.Cell):
-    def __init__(self, settings: ModelSettings, weights: Mapping[str, Parameter], backends: Backends) -> None:
+    def __init__(self, settings: BDHSettings, weights: Mapping[str, Parameter], backends: Backends) -> None:
         super().__init__()
         self.table = weights["embed"]
         self.look_up = over(ops.Gather(), "vd", "bt")

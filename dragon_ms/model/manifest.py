@@ -4,7 +4,7 @@ from functools import singledispatch
 from typing import Any
 
 from dragon_ms.config.model.architecture import Architecture
-from dragon_ms.config.model.bdh import ModelSettings
+from dragon_ms.config.model.bdh import BDHSettings
 from dragon_ms.model.declarations import StateSpec
 from dragon_ms.model.state import layer_state_specs
 from dragon_ms.model.transformer import spec as transformer
@@ -36,7 +36,7 @@ model_spec.register(transformer.model_spec)
 
 
 def _neurons(settings: Architecture, layer: int) -> dict[str, int]:
-    if not isinstance(settings, ModelSettings):
+    if not isinstance(settings, BDHSettings):
         return {}
     total = settings.latent_totals[layer]
     return {"latent_total": total, "latent_per_head": total // settings.n_head}

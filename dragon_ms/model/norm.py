@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import mindspore as ms
 from mindspore import Parameter, Tensor, nn, ops
 
-from dragon_ms.config.model.bdh import ModelSettings
+from dragon_ms.config.model.bdh import BDHSettings
 from dragon_ms.ops.common.norm import NormSpec
 from dragon_ms.ops.common.norm.plain import Affine
 from dragon_ms.ops.core.axes import over
@@ -27,9 +27,7 @@ class Squash(nn.Cell):
 
 
 class Norm(nn.Cell):
-    def __init__(
-        self, settings: ModelSettings, weights: Mapping[str, Parameter], backends: Backends, axes: str
-    ) -> None:
+    def __init__(self, settings: BDHSettings, weights: Mapping[str, Parameter], backends: Backends, axes: str) -> None:
         super().__init__()
         kind, eps = settings.normalization.kind, settings.normalization.eps
         self.gamma = weights.get("norm.gamma", ops.ones(settings.n_embd, ms.float32))

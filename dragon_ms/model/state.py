@@ -7,7 +7,7 @@ from functools import singledispatch
 from typing import Any, NamedTuple
 
 from dragon_ms.config.model.architecture import Architecture
-from dragon_ms.config.model.bdh import ModelSettings
+from dragon_ms.config.model.bdh import BDHSettings
 from dragon_ms.errors import DragonError
 from dragon_ms.model.bdh.low_bit.rho_spec import stored_specs
 from dragon_ms.model.bdh.memories import declaration_of
@@ -21,12 +21,12 @@ class State(NamedTuple):
     layers: tuple[tuple[Any, ...], ...]  # each layer's Tensors, in the order of `layer_state_specs`
 
 
-def state_specs(settings: ModelSettings) -> tuple[StateSpec, ...]:
+def state_specs(settings: BDHSettings) -> tuple[StateSpec, ...]:
     """The tensors that the sequence memory computes with."""
     return declaration_of(settings).state(settings)
 
 
-def block_state_specs(settings: ModelSettings, layer: int) -> tuple[StateSpec, ...]:
+def block_state_specs(settings: BDHSettings, layer: int) -> tuple[StateSpec, ...]:
     """The sequence memory's tensors as a layer stores them."""
     stored = stored_specs(settings.rho, state_specs(settings.of_layer(layer)))
     return tuple(replace(spec, views=settings.views(layer)) for spec in stored)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from dragon_ms.config.model.architecture import Architecture
-from dragon_ms.config.model.bdh import ModelSettings
+from dragon_ms.config.model.bdh import BDHSettings
 from dragon_ms.errors import CheckpointError, ConfigError
 from dragon_ms.model import draws
 from dragon_ms.model.bdh.connectors import spec as connectors
@@ -44,7 +44,7 @@ def _specs(settings: Any, vocabulary: int) -> dict[str, WeightSpec]:
 _specs.register(transformer.weights)
 
 
-def _norm_specs(settings: ModelSettings) -> dict[str, WeightSpec]:
+def _norm_specs(settings: BDHSettings) -> dict[str, WeightSpec]:
     norm, specs = settings.normalization, {}
     if norm.affine:
         specs["norm.gamma"] = filled((settings.n_embd,), "d", 1)
@@ -60,7 +60,7 @@ def read_under(
     settings: Architecture, stored: Architecture, read: Callable[..., np.ndarray]
 ) -> Callable[..., np.ndarray]:
     """`read(name, box)` of a stored model, for one with other settings: RoPE's frequencies follow those."""
-    if not (isinstance(settings, ModelSettings) and isinstance(stored, ModelSettings)):
+    if not (isinstance(settings, BDHSettings) and isinstance(stored, BDHSettings)):
         return read
     if (settings.rotary_embedding, settings.rope_theta) == (stored.rotary_embedding, stored.rope_theta):
         return read

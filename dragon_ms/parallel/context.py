@@ -11,7 +11,7 @@ import numpy as np
 from mindspore import Tensor, nn, ops
 from mindspore.ops.auto_generate import SumExt
 
-from dragon_ms.config import ModelSettings
+from dragon_ms.config import BDHSettings
 from dragon_ms.model.bdh.memories.base import LayerState, Memory
 from dragon_ms.model.bdh.memories.linear_attention import LinearAttention
 from dragon_ms.model.bdh.memories.linear_attention_spec import operator_spec
@@ -69,7 +69,7 @@ class Exchange(nn.Cell):
 class DecayLinks(nn.Cell):
     """What is left of a segment's last state where a later one starts, for linear attention: [R, S, S, B, H]."""
 
-    def __init__(self, settings: ModelSettings, layout: Layout) -> None:
+    def __init__(self, settings: BDHSettings, layout: Layout) -> None:
         super().__init__()
         mesh, segments = Mesh(layout), layout.context
         to, source, crossed = np.ogrid[:segments, :segments, :segments]
@@ -98,7 +98,7 @@ class SegmentedMemory(nn.Cell):
     passes its state on to the next segment only, and runs once for each segment.
     """
 
-    def __init__(self, memory: Memory, settings: ModelSettings, layout: Layout) -> None:
+    def __init__(self, memory: Memory, settings: BDHSettings, layout: Layout) -> None:
         super().__init__(auto_prefix=False)
         self.memory, specs = memory, state_specs(settings)
         linear = isinstance(memory, LinearAttention)

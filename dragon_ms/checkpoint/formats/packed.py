@@ -13,7 +13,7 @@ from pydantic import Field, ValidationError
 
 from dragon_ms.checkpoint.records import Record, Size, Sizes
 from dragon_ms.checkpoint.tensors import LazyTensor, TensorInfo
-from dragon_ms.config import Architecture, ModelSettings
+from dragon_ms.config import Architecture, BDHSettings
 from dragon_ms.config.model.low_bit import WEIGHT_OF_TARGET
 from dragon_ms.errors import CheckpointError
 from dragon_ms.model.bdh.low_bit.formats import quantised_weights
@@ -55,11 +55,7 @@ def pack_weights(
 
 def packed_bits(settings: Architecture) -> dict[str, int]:
     """The bits of each weight that an export packs."""
-    if (
-        isinstance(settings, ModelSettings)
-        and settings.quant.enable
-        and settings.quant.inference_mode == "offline_pack"
-    ):
+    if isinstance(settings, BDHSettings) and settings.quant.enable and settings.quant.inference_mode == "offline_pack":
         return quantised_weights(settings.quant)
     return {}
 
@@ -68,7 +64,7 @@ def open_packed(
     path: Path, settings: Architecture, tensors: Tensors, metadata: Mapping[str, str]
 ) -> tuple[Tensors, dict[str, PackedWeight]]:
     """The file's tensors with master weights standing in for the packed ones, and those packed weights."""
-    if not (isinstance(settings, ModelSettings) and settings.quant.enable and tensors.keys() & _KEYS.values()):
+    if not (isinstance(settings, BDHSettings) and settings.quant.enable and tensors.keys() & _KEYS.values()):
         return tensors, {}
     tensors, packed = dict(tensors), {}
     for name, bits in quantised_weights(settings.quant).items():

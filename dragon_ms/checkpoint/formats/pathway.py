@@ -12,7 +12,7 @@ from dragon_ms.checkpoint.formats.torch_file import TORCH_SUFFIXES, read_torch, 
 from dragon_ms.checkpoint.stored_model import FREQUENCIES, StoredModel
 from dragon_ms.checkpoint.tensor_file import open_tensors, write_tensors
 from dragon_ms.checkpoint.tensors import LazyTensor, TensorInfo, stored_whole
-from dragon_ms.config import ModelSettings
+from dragon_ms.config import BDHSettings
 from dragon_ms.config.loader.errors import validate
 from dragon_ms.errors import CheckpointError, ConfigError
 from dragon_ms.files.durable import new_output
@@ -173,7 +173,7 @@ def _stated_beside(path: Path, width: int) -> dict[str, Any]:
 
 def _settings_of(
     path: Path, tensors: Mapping[str, LazyTensor], stated: dict[str, Any], n_layer: int | None
-) -> ModelSettings:
+) -> BDHSettings:
     depth = stated.get("n_layer", n_layer)
     if depth is None:
         raise CheckpointError(f"{path} does not say how many layers share its weights. Add --n_layer L.")
@@ -184,12 +184,12 @@ def _settings_of(
     sizes = {"n_embd": width, "n_head": heads, "latent_total": heads * neurons, "vocab_size": vocabulary}
     choices = {key: stated[key] for key in ("dropout", "seq_length") if key in stated} | {"n_layer": depth}
     try:
-        return validate(ModelSettings, sizes | choices | _PATHWAY_MATHEMATICS)
+        return validate(BDHSettings, sizes | choices | _PATHWAY_MATHEMATICS)
     except ConfigError as error:
         raise CheckpointError(f"{path} cannot be imported: {error}") from error
 
 
-def _exact_frequencies(settings: ModelSettings, rounded: LazyTensor | None) -> np.ndarray:
+def _exact_frequencies(settings: BDHSettings, rounded: LazyTensor | None) -> np.ndarray:
     """Pathway's formula, in place of frequencies that are absent, or that were rounded with the other weights."""
     exact = np.asarray(initial_weight(settings, FREQUENCIES, 0), np.float32)
     if rounded is None:
@@ -201,7 +201,7 @@ def _exact_frequencies(settings: ModelSettings, rounded: LazyTensor | None) -> n
 
 def _obstacles(model: StoredModel) -> Iterator[str]:
     settings = model.settings
-    if not isinstance(settings, ModelSettings):
+    if not isinstance(settings, BDHSettings):
         yield f"the architecture {settings.model_type}"
         return
     norm, firing = settings.normalization, settings.initialization.firing_targets.kind

@@ -15,7 +15,7 @@ from dragon_ms.config.loader.errors import KeyPath, all_sections, own_names
 from dragon_ms.config.loader.paths import expand_home
 from dragon_ms.config.loader.yaml_file import Document, parse_yaml, read_yaml
 from dragon_ms.config.model.architecture import Architecture
-from dragon_ms.config.model.bdh import ModelSettings, architecture_of
+from dragon_ms.config.model.bdh import BDHSettings, architecture_of
 from dragon_ms.errors import ConfigError
 
 MAX_FILES = 64
@@ -99,10 +99,10 @@ def _changes(base: dict[str, Any], top: dict[str, Any], key: str) -> bool:
 def _leaves_bdh(base: dict[str, Any], top: dict[str, Any]) -> bool:
     """A base without `model_type` shows by its keys that it is BDH's. With shared keys alone, it serves any model."""
     chosen = architecture_of(top)
-    if chosen is ModelSettings:
+    if chosen is BDHSettings:
         return False
     known = {*chosen.field_of_key(), *chosen.inert, *chosen.refused}
-    return any(key in ModelSettings.field_of_key() and key not in known for key in base)
+    return any(key in BDHSettings.field_of_key() and key not in known for key in base)
 
 
 def _make_way(table: dict[str, Any], key: str) -> None:

@@ -80,7 +80,7 @@ class SequenceKernel(Section, dialect=dialects.SEQUENCE_KERNEL):
         return self
 
 
-class ModelSettings(Architecture, dialect=dialects.BDH):
+class BDHSettings(Architecture, dialect=dialects.BDH):
     """A BDH model."""
 
     rivals = (("latent_total", "mlp_internal_dim_multiplier"),)
@@ -190,7 +190,7 @@ class ModelSettings(Architecture, dialect=dialects.BDH):
     def describe(self) -> str:
         return f"{super().describe()}, {self.latent_total:,} neurons, {self.sequence_kernel.memory_system}"
 
-    def without_dropout(self) -> "ModelSettings":
+    def without_dropout(self) -> "BDHSettings":
         return self.replace(dropout=0)
 
     def check_job(self, config: "Config") -> None:
@@ -213,14 +213,14 @@ class ModelSettings(Architecture, dialect=dialects.BDH):
         """The rows that a layer makes of each row of the batch."""
         return self.mhc.views if self.has("mhc", layer) else 1
 
-    def of_layer(self, layer: int) -> "ModelSettings":
+    def of_layer(self, layer: int) -> "BDHSettings":
         """The settings as a layer's block sees them: its own neurons, and its own tokens in a sample."""
         length = self.seq_length * self.fast_steps
         if self.has("clocked_slow_memory", layer):
             length = math.ceil(self.seq_length / self.clocked_slow_memory.chunk_tokens)
         return self.model_copy(update={"latent_total": self.latent_totals[layer], "seq_length": length})
 
-    def with_trigger(self, encode: Callable[[str], Sequence[int]]) -> "ModelSettings":
+    def with_trigger(self, encode: Callable[[str], Sequence[int]]) -> "BDHSettings":
         """A copy in which `summary_memory.write_trigger_text` has its token ids, without BOS and EOS."""
         summary = self.summary_memory
         if not (summary.enabled and summary.write_trigger_text):
@@ -240,7 +240,7 @@ class ModelSettings(Architecture, dialect=dialects.BDH):
         return given
 
     @model_validator(mode="after")
-    def _check_sizes(self) -> "ModelSettings":
+    def _check_sizes(self) -> "BDHSettings":
         neurons, multiplier = self.latent_total, self.mlp_internal_dim_multiplier
         if multiplier and multiplier * self.n_embd != neurons:
             product = f"mlp_internal_dim_multiplier x n_embd is {multiplier * self.n_embd}"
@@ -261,7 +261,7 @@ class ModelSettings(Architecture, dialect=dialects.BDH):
         return self
 
     @model_validator(mode="after")
-    def _check_fanout(self) -> "ModelSettings":
+    def _check_fanout(self) -> "BDHSettings":
         if self.latent_fanout_schedule is None:
             return self
         (key, total), quantum = self.latent_fanout_schedule.smallest, math.lcm(self.n_embd, self.n_head)
@@ -276,7 +276,7 @@ class ModelSettings(Architecture, dialect=dialects.BDH):
         return self
 
     @model_validator(mode="after")
-    def _check_variants(self) -> "ModelSettings":
+    def _check_variants(self) -> "BDHSettings":
         chosen = self.residual_connector
         for name in _CONNECTORS:
             table = getattr(self, name)
@@ -313,16 +313,16 @@ class ModelSettings(Architecture, dialect=dialects.BDH):
 def architecture_of(given: Any) -> type[Architecture]:
     """The settings' class for a `model_config` table. BDH's reports a `model_type` that is unknown."""
     kind = given.get("model_type") if isinstance(given, Mapping) else getattr(given, "model_type", None)
-    return TransformerSettings if kind == "telechat3" else ModelSettings
+    return TransformerSettings if kind == "telechat3" else BDHSettings
 
 
 AnySettings = Annotated[
-    ModelSettings | TransformerSettings, BeforeValidator(lambda given: architecture_of(given).model_validate(given))
+    BDHSettings | TransformerSettings, BeforeValidator(lambda given: architecture_of(given).model_validate(given))
 ]
 
 
 class ModelSection(Section, dialect=dialects.MODEL):
     """MindFormers' wrapper around the model's settings."""
 
-    settings: AnySettings = Field(default_factory=ModelSettings, alias="model_config")
+    settings: AnySettings = Field(default_factory=BDHSettings, alias="model_config")
     """The model."""

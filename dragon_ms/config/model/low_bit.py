@@ -10,7 +10,7 @@ from dragon_ms.config.loader.section import BadKey, Section
 
 if TYPE_CHECKING:
     from dragon_ms.config.job import Config
-    from dragon_ms.config.model.bdh import ModelSettings
+    from dragon_ms.config.model.bdh import BDHSettings
 
 WeightFormat = Literal["fp16", "int8", "sign1", "ternary158", "packed2"]
 ActivationFormat = Literal["fp16", "int8", "int4_exp", "uint8_pos_exp"]
@@ -187,7 +187,7 @@ class Rho(Section, dialect=dialects.RHO):
         return self
 
 
-def check_model(settings: "ModelSettings") -> None:
+def check_model(settings: "BDHSettings") -> None:
     """The rules that span `quant`, `rho` and the rest of the model."""
     if settings.rho.compression == "none":
         return
@@ -200,7 +200,7 @@ def check_model(settings: "ModelSettings") -> None:
 
 def check_job(config: "Config") -> None:
     """The rules that span them and the rest of a job."""
-    settings, prefix = cast("ModelSettings", config.model_settings), "model.model_config"
+    settings, prefix = cast("BDHSettings", config.model_settings), "model.model_config"
     quant, rho = settings.quant, settings.rho
     if quant.saved_activations.enabled and not kernels_allowed(config):
         needs = "device_target CPU, compute_dtype float32 and fused_kernels"

@@ -5,7 +5,7 @@ from functools import partial
 
 from mindspore import Parameter, Tensor, nn, ops
 
-from dragon_ms.config.model.bdh import ModelSettings
+from dragon_ms.config.model.bdh import BDHSettings
 from dragon_ms.model.bdh.low_bit.layer import build_operator
 from dragon_ms.model.bdh.low_bit.rho import adapt_memory
 from dragon_ms.model.bdh.memories import cell_of
@@ -29,9 +29,7 @@ class Block(nn.Cell):
     Block(u) = Norm(u + Norm(y W))
     """
 
-    def __init__(
-        self, settings: ModelSettings, weights: Mapping[str, Parameter], backends: Backends, index: int
-    ) -> None:
+    def __init__(self, settings: BDHSettings, weights: Mapping[str, Parameter], backends: Backends, index: int) -> None:
         super().__init__()
         self.settings = own = settings.of_layer(index)
         heads, width, neurons, dtype = own.n_head, own.n_embd, own.latent_per_head, own.compute_dtype

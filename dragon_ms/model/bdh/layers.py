@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from mindspore import Parameter, nn
 
-from dragon_ms.config.model.bdh import ModelSettings
+from dragon_ms.config.model.bdh import BDHSettings
 from dragon_ms.model.bdh.block import Block
 from dragon_ms.model.bdh.connectors.attention_residual import AttentionResidualLayer
 from dragon_ms.model.bdh.connectors.mhc import HyperConnectedLayer
@@ -15,7 +15,7 @@ from dragon_ms.ops.dispatch import Backends
 
 
 def build_layer(
-    settings: ModelSettings, weights: Mapping[str, Parameter], backends: Backends, index: int, whole_history: bool
+    settings: BDHSettings, weights: Mapping[str, Parameter], backends: Backends, index: int, whole_history: bool
 ) -> nn.Cell:
     """A Cell that is called like a Block. For the plain model it is one."""
     layer = (RecurrentBlock if settings.has("y_neuron_recurrence", index) else Block)(

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from mindspore import Tensor, nn
 
-from dragon_ms.config.model.bdh import ModelSettings
+from dragon_ms.config.model.bdh import BDHSettings
 from dragon_ms.model.bdh.block import Block
 from dragon_ms.model.bdh.connectors import spec as connectors
 from dragon_ms.model.bdh.layers import build_layer
@@ -26,11 +26,11 @@ class BDH(LanguageModel):
     `whole_history` makes an attention residual pass on every earlier layer's part, also those that no later one reads.
     """
 
-    settings: ModelSettings
+    settings: BDHSettings
 
     def __init__(
         self,
-        settings: ModelSettings,
+        settings: BDHSettings,
         stage_of_layer: Sequence[int] | None = None,
         backends: Backends | None = None,
         whole_history: bool = False,

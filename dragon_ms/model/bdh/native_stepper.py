@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dragon_ms.config.model.bdh import ModelSettings
+from dragon_ms.config.model.bdh import BDHSettings
 from dragon_ms.errors import DragonError
 from dragon_ms.model.bdh.memories.linear_attention_spec import operator_spec
 from dragon_ms.model.draws import firing_thresholds
@@ -36,7 +36,7 @@ class NativeStepper:
 
     layer_operator = "step_layer"
 
-    def __init__(self, settings: ModelSettings, weights: Arrays, state: State) -> None:
+    def __init__(self, settings: BDHSettings, weights: Arrays, state: State) -> None:
         memory = operator_spec(settings)
         self.table, self.positions = weights["embed"], np.array(state.position.asnumpy(), np.int32)
         rows = len(self.positions)
@@ -82,7 +82,7 @@ class NativeStepper:
         return ids
 
 
-def _norm_arguments(settings: ModelSettings, weights: Arrays) -> tuple[NDArray[Any], ...]:
+def _norm_arguments(settings: BDHSettings, weights: Arrays) -> tuple[NDArray[Any], ...]:
     alpha, shift = (weights.get(name, np.zeros(1))[0] for name in ("norm.alpha", "norm.shift"))
     return (
         np.array([NORM_CODES[settings.normalization.kind]], np.int32),

@@ -9,7 +9,7 @@ from mindformers.parallel_core.utils.model_mixin import TrainModelMixin
 from mindformers.tools.register import MindFormerModuleType, MindFormerRegister
 from mindspore import Parameter, Tensor, ops
 
-from dragon_ms.config import ModelSettings, parse_model_settings
+from dragon_ms.config import BDHSettings, parse_model_settings
 from dragon_ms.config.loader.errors import validate
 from dragon_ms.errors import ConfigError
 from dragon_ms.model import build_model
@@ -51,7 +51,7 @@ class BDHForCausalLM(TrainModelMixin, PreTrainedModel):
         PreTrainedModel.__init__(self, config, auto_prefix=False)
         if ms.get_auto_parallel_context("parallel_mode") not in ("stand_alone", "data_parallel"):
             raise ConfigError("MindFormers' Trainer runs BDH as whole replicas. To split it, train with run_dragon.py.")
-        settings = validate(ModelSettings, config.bdh)
+        settings = validate(BDHSettings, config.bdh)
         self.loss, self.drops = LanguageLoss(build_model(settings, ms.get_seed() or 0)), settings.dropout > 0
         # The trainer reads a Transformer's description. Only its logged FLOPs depend on these sizes.
         self.transformer_config = TransformerConfig(

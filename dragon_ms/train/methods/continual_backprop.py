@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from dragon_ms.config import Config, ModelSettings
+from dragon_ms.config import BDHSettings, Config
 from dragon_ms.data import Batch
 from dragon_ms.model.init import initial_weight
 from dragon_ms.train.methods.base import Extension
@@ -24,7 +24,7 @@ class ContinualBackprop(Extension):
     def __init__(self, config: Config, step: TrainStep) -> None:
         self._config, self._settings, self._step = config, config.training.continual_backprop, step
         model = step.model.settings
-        assert isinstance(model, ModelSettings)
+        assert isinstance(model, BDHSettings)
         self._meter = ActivityMeter(model, config.training.tbptt_chunk_size)
         self._sample: np.ndarray | None = None
         self.state = {key: np.zeros(model.latent_per_head) for key in _FOR_EACH_FEATURE}

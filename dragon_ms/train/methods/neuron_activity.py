@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from mindspore import Parameter, Tensor, nn, ops
 
-from dragon_ms.config import ModelSettings
+from dragon_ms.config import BDHSettings
 from dragon_ms.data import Batch
 from dragon_ms.inference.scoring import Scorer
 from dragon_ms.model.bdh.model import BDH
@@ -46,7 +46,7 @@ class _RecordingBackends(Backends):
 class ActivityMeter:
     """A twin of the model in plain operators. It reads one row at a time, from an empty state, without dropout."""
 
-    def __init__(self, settings: ModelSettings, chunk_size: int | None) -> None:
+    def __init__(self, settings: BDHSettings, chunk_size: int | None) -> None:
         features = settings.latent_per_head
         self._centre = Parameter(Tensor(np.zeros(features, np.float32)), "activity_centre", requires_grad=False)
         self._sums = Parameter(Tensor(np.zeros((3, features), np.float32)), "activity_sums", requires_grad=False)

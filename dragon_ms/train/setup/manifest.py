@@ -8,7 +8,7 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
-from dragon_ms.config import Architecture, Config, ModelSettings
+from dragon_ms.config import Architecture, BDHSettings, Config
 from dragon_ms.files.durable import write_whole
 from dragon_ms.model.bdh.low_bit import report as low_bit
 from dragon_ms.model.manifest import model_spec, state_layout
@@ -123,7 +123,7 @@ def _overrides(settings: Architecture) -> Json:
 
 
 def _mesh_spec(settings: Architecture, layout: Layout) -> Json:
-    by_heads = layout.by_heads or not isinstance(settings, ModelSettings)
+    by_heads = layout.by_heads or not isinstance(settings, BDHSettings)
     axis, partition = ("head", "head_aligned") if by_heads else ("neuron", "contiguous")
     sizes = {
         "fsdp" if layout.optimizer else "ddp": layout.data,
@@ -162,7 +162,7 @@ def _collective_spec(layout: Layout, nodes: int) -> Json:
 
 def _pipeline_spec(config: Config, layout: Layout) -> Json:
     enabled, pipeline, chunks = layout.stages > 1, config.parallel.pipeline_config, layout.partition.interleave
-    shares_weights = isinstance(config.model_settings, ModelSettings)
+    shares_weights = isinstance(config.model_settings, BDHSettings)
     of_a_pipeline = {
         "pipeline_schedule": "interleaved_1f1b" if layout.scheduler == "1f1b" and chunks > 1 else layout.scheduler,
         "pipeline_partition": "layer_contiguous" if chunks == 1 else "layer_interleaved",

@@ -3,7 +3,7 @@
 These hold for a run's first step only. A run that has begun goes on as it was, and its folder can always be read.
 """
 
-from dragon_ms.config import Config, ModelSettings
+from dragon_ms.config import BDHSettings, Config
 from dragon_ms.errors import ConfigError
 from dragon_ms.model.weights import weight_specs
 from dragon_ms.parallel.layout import check_optimizer_split
@@ -12,7 +12,7 @@ from dragon_ms.parallel.layout import check_optimizer_split
 def check_new_run(config: Config) -> None:
     """`config` has its `vocab_size`."""
     settings = config.training_model_settings
-    if isinstance(settings, ModelSettings):
+    if isinstance(settings, BDHSettings):
         _check_variants_act(settings)
     if config.optimizer.type == "Muon":
         _check_muon_targets(config)
@@ -21,7 +21,7 @@ def check_new_run(config: Config) -> None:
     check_optimizer_split(config)
 
 
-def _check_variants_act(settings: ModelSettings) -> None:
+def _check_variants_act(settings: BDHSettings) -> None:
     if settings.quant.enable and settings.quant.quantises_nothing:
         raise ConfigError(
             "quant.enable is true, but nothing is quantised: target_modules is empty, or every format is fp16. "

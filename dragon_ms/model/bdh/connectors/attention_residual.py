@@ -7,7 +7,7 @@ import mindspore as ms
 import numpy as np
 from mindspore import Parameter, Tensor, nn, ops
 
-from dragon_ms.config.model.bdh import ModelSettings
+from dragon_ms.config.model.bdh import BDHSettings
 from dragon_ms.model.bdh.connectors.dropout import StreamDropout
 from dragon_ms.model.bdh.connectors.history import History, entries, parts_of
 from dragon_ms.model.bdh.connectors.spec import depth_attention
@@ -41,7 +41,7 @@ class Regroup(nn.Cell):
 class DepthMixer(nn.Cell):
     """z + tanh(gate) (attention over the candidates - z). The query is a weight, the same for all tokens."""
 
-    def __init__(self, settings: ModelSettings, weights: Mapping[str, Parameter], index: int) -> None:
+    def __init__(self, settings: BDHSettings, weights: Mapping[str, Parameter], index: int) -> None:
         super().__init__()
         table, width, prefix = depth_attention(settings), settings.n_embd, settings.residual_connector
         history, heads = History.of(table), table.heads(width)
@@ -102,7 +102,7 @@ class AttentionResidualLayer(nn.Cell):
     def __init__(
         self,
         inner: nn.Cell,
-        settings: ModelSettings,
+        settings: BDHSettings,
         weights: Mapping[str, Parameter],
         backends: Backends,
         index: int,

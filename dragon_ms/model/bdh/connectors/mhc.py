@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import mindspore as ms
 from mindspore import Parameter, Tensor, nn, ops
 
-from dragon_ms.config.model.bdh import ModelSettings
+from dragon_ms.config.model.bdh import BDHSettings
 from dragon_ms.config.model.connectors import HyperConnections
 from dragon_ms.model.bdh.connectors.dropout import StreamDropout
 from dragon_ms.model.bdh.memories.base import LayerState
@@ -37,7 +37,7 @@ class Sinkhorn(nn.Cell):
 class StaticCoefficients(nn.Cell):
     """P and O [B, T, views, n] and C [B, T, n, n], the same for all tokens. P alone if outputs replace the streams."""
 
-    def __init__(self, settings: ModelSettings, weights: Mapping[str, Parameter]) -> None:
+    def __init__(self, settings: BDHSettings, weights: Mapping[str, Parameter]) -> None:
         super().__init__()
         self.pre, self.post = weights["mhc.h_pre_logits"], weights.get("mhc.h_post_logits")
         self.res, self.sinkhorn = weights.get("mhc.h_res_logits"), Sinkhorn(settings.mhc, "____")
@@ -76,7 +76,7 @@ class _Drift(nn.Cell):
 class DynamicCoefficients(nn.Cell):
     """P and O [B, T, 1, n] and C [B, T, n, n], which follow each token's streams."""
 
-    def __init__(self, settings: ModelSettings, weights: Mapping[str, Parameter]) -> None:
+    def __init__(self, settings: BDHSettings, weights: Mapping[str, Parameter]) -> None:
         super().__init__()
         self.pre, self.post = weights["mhc.h_pre_logits"], weights["mhc.h_post_logits"]
         self.alpha, self.beta, self.carry = _Drift(weights, "alpha"), _Drift(weights, "beta"), _Drift(weights, "carry")
@@ -128,7 +128,7 @@ class HyperConnectedLayer(nn.Cell):
     """
 
     def __init__(
-        self, inner: nn.Cell, settings: ModelSettings, weights: Mapping[str, Parameter], backends: Backends, index: int
+        self, inner: nn.Cell, settings: BDHSettings, weights: Mapping[str, Parameter], backends: Backends, index: int
     ) -> None:
         super().__init__()
         mhc, layers = settings.mhc, settings.mhc.layers(settings.n_layer)

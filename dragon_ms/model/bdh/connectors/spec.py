@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from dragon_ms.config.model.bdh import ModelSettings
+from dragon_ms.config.model.bdh import BDHSettings
 from dragon_ms.config.model.connectors import BlockAttentionResidual, DepthAttention
 from dragon_ms.model.bdh.connectors.history import History
 from dragon_ms.model.declarations import WeightSpec, filled
@@ -11,7 +11,7 @@ _OFF, _ON = -8.0, 2.0  # logits
 _NEARLY_SHUT = -4.59512  # the logit of 0.01
 
 
-def depth_attention(settings: ModelSettings) -> DepthAttention:
+def depth_attention(settings: BDHSettings) -> DepthAttention:
     """The table of the chosen kind of attention residual."""
     return getattr(settings, settings.residual_connector)
 
@@ -24,7 +24,7 @@ def _matrix(value: np.ndarray) -> WeightSpec:
     return WeightSpec(value.shape, "__", lambda _: value)
 
 
-def _mhc_weights(settings: ModelSettings) -> dict[str, WeightSpec]:
+def _mhc_weights(settings: BDHSettings) -> dict[str, WeightSpec]:
     mhc, width = settings.mhc, settings.n_embd
     streams, first = mhc.num_streams, mhc.layers(settings.n_layer).start
     stay = np.where(np.eye(streams), 0, _OFF)
@@ -45,7 +45,7 @@ def _mhc_weights(settings: ModelSettings) -> dict[str, WeightSpec]:
     return specs
 
 
-def _attention_weights(settings: ModelSettings) -> dict[str, WeightSpec]:
+def _attention_weights(settings: BDHSettings) -> dict[str, WeightSpec]:
     table, width = depth_attention(settings), settings.n_embd
     heads, identity = table.heads(width), WeightSpec((width, width), "__", lambda _: np.eye(width))
     names = ["key_proj", "value_proj", "out_proj", *["summary_proj"] * projects_summaries(table)]
@@ -53,7 +53,7 @@ def _attention_weights(settings: ModelSettings) -> dict[str, WeightSpec]:
     return gains | dict.fromkeys(names, identity)
 
 
-def weights(settings: ModelSettings) -> dict[str, WeightSpec]:
+def weights(settings: BDHSettings) -> dict[str, WeightSpec]:
     name = settings.residual_connector
     if name not in settings.variants:
         return {}
@@ -61,7 +61,7 @@ def weights(settings: ModelSettings) -> dict[str, WeightSpec]:
     return {f"{name}.{key}": spec for key, spec in specs.items()}
 
 
-def flops_per_token(settings: ModelSettings, layer: int) -> int:
+def flops_per_token(settings: BDHSettings, layer: int) -> int:
     """The connector's matrix products in one layer."""
     name, width = settings.residual_connector, settings.n_embd
     if name == "vanilla" or not settings.has(name, layer):

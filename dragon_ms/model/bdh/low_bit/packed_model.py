@@ -8,7 +8,7 @@ import numpy as np
 from mindspore import Parameter, Tensor
 from numpy.typing import NDArray
 
-from dragon_ms.config.model.bdh import ModelSettings
+from dragon_ms.config.model.bdh import BDHSettings
 from dragon_ms.model.bdh.low_bit.formats import Runtime, quantised_weights, runtime_of, scale_name
 from dragon_ms.model.bdh.low_bit.packed_weight import PackedWeight
 from dragon_ms.model.bdh.low_bit.stepper import PackedStepper, steps_natively
@@ -25,7 +25,7 @@ class PackedBDH(BDH):
     """A packed weight's Parameter has int32 words along the model's width, and a `.scale` beside it."""
 
     def __init__(
-        self, settings: ModelSettings, floats: Mapping[str, NDArray[Any]], packed: Mapping[str, PackedWeight]
+        self, settings: BDHSettings, floats: Mapping[str, NDArray[Any]], packed: Mapping[str, PackedWeight]
     ) -> None:
         check_fit(
             settings, {name: floats[name].shape for name in floats} | {name: packed[name].shape for name in packed}

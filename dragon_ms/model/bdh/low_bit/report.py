@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from dragon_ms.config import Architecture, Config, ModelSettings
+from dragon_ms.config import Architecture, BDHSettings, Config
 from dragon_ms.config.model.low_bit import Rho, kernels_allowed
 from dragon_ms.model.bdh.low_bit.formats import product_formats, quantised_weights, runtime_of
 from dragon_ms.model.state import block_state_specs
@@ -21,7 +21,7 @@ _STATE_BYTES = {"float32": 4, "bfloat16": 2, "uint8": 1}
 
 def model_entries(settings: Architecture) -> Json:
     """What `model_spec` gains; nothing without `quant`."""
-    if not (isinstance(settings, ModelSettings) and settings.quant.enable):
+    if not (isinstance(settings, BDHSettings) and settings.quant.enable):
         return {}
     quant = settings.quant
     low_bit = {
@@ -46,7 +46,7 @@ def model_entries(settings: Architecture) -> Json:
 def kernel_entries(config: Config, operators: Mapping[str, str] | None) -> Json:
     """What `kernel_spec` gains; nothing without `quant`. `operators` are the forms that run, where a model is built."""
     settings = config.training_model_settings
-    if not (isinstance(settings, ModelSettings) and settings.quant.enable):
+    if not (isinstance(settings, BDHSettings) and settings.quant.enable):
         return {}
     quant, rows, tokens = settings.quant, config.runner_config.batch_size, config.kernel_block_size
     supported = config.context.device_target == "CPU" and bool(instruction_sets())
@@ -64,13 +64,13 @@ def kernel_entries(config: Config, operators: Mapping[str, str] | None) -> Json:
     }
 
 
-def inventory(settings: ModelSettings, rows: int, tokens: int) -> Json:
+def inventory(settings: BDHSettings, rows: int, tokens: int) -> Json:
     """The products' inputs as the last layer keeps them for the backward pass, in a call of so many rows and tokens."""
     saved, tensors = settings.quant.saved_activations, _saved_inputs(settings, settings.n_layer - 1, rows, tokens)
     return {"mode": saved.mode, "format": saved.format, "recomputes_x": saved.recomputes, "tensors": tensors}
 
 
-def _saved_inputs(settings: ModelSettings, layer: int, rows: int, tokens: int) -> list[Json]:
+def _saved_inputs(settings: BDHSettings, layer: int, rows: int, tokens: int) -> list[Json]:
     """The shapes are those that the C++ operators allocate, in 32-bit words."""
     own, formats = (
         settings.model_copy(update={"seq_length": tokens}).of_layer(layer),
@@ -91,7 +91,7 @@ def _saved_inputs(settings: ModelSettings, layer: int, rows: int, tokens: int) -
     ]
 
 
-def memory(settings: ModelSettings, rows: int, tokens: int, keeps_inputs: bool) -> dict[str, int | None]:
+def memory(settings: BDHSettings, rows: int, tokens: int, keeps_inputs: bool) -> dict[str, int | None]:
     """The bytes that quantisation decides, for the whole model and one call. None: they are not in few bits."""
     layers, codes = range(settings.n_layer), quantised_weights(settings.quant)
     matrix = settings.n_embd * settings.latent_total
@@ -107,7 +107,7 @@ def memory(settings: ModelSettings, rows: int, tokens: int, keeps_inputs: bool) 
 
 def state_precision(settings: Architecture) -> str:
     """How rho is stored between calls."""
-    if isinstance(settings, ModelSettings) and settings.rho.is_lossy:
+    if isinstance(settings, BDHSettings) and settings.rho.is_lossy:
         return _rho_format(settings.rho).replace("bf16", "bfloat16")
     return "float32"
 

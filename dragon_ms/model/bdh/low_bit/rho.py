@@ -4,7 +4,7 @@ import mindspore as ms
 import numpy as np
 from mindspore import Tensor, nn, ops
 
-from dragon_ms.config.model.bdh import ModelSettings
+from dragon_ms.config.model.bdh import BDHSettings
 from dragon_ms.config.model.low_bit import RHO_BLOCK
 from dragon_ms.model.bdh.low_bit.rho_spec import COMPRESSED_BITS
 from dragon_ms.model.bdh.memories.base import LayerState
@@ -88,7 +88,7 @@ class StoredRho(nn.Cell):
         return a, tuple([ops.stop_gradient(tensor) for tensor in stored]) + after[1:]
 
 
-def adapt_memory(settings: ModelSettings, memory: nn.Cell, specs: tuple[StateSpec, ...]) -> nn.Cell:
+def adapt_memory(settings: BDHSettings, memory: nn.Cell, specs: tuple[StateSpec, ...]) -> nn.Cell:
     """The memory as `rho` wants it; by default, itself. `specs` are its own, with rho first."""
     rho = settings.rho
     if rho.compression != "none":

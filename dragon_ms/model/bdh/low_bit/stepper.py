@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dragon_ms.config.model.bdh import ModelSettings
+from dragon_ms.config.model.bdh import BDHSettings
 from dragon_ms.model.bdh.low_bit.formats import product_formats, scale_name
 from dragon_ms.model.bdh.native_stepper import Arrays, NativeStepper
 from dragon_ms.model.state import State
 
 
-def steps_natively(settings: ModelSettings, backends: Mapping[str, str]) -> bool:
+def steps_natively(settings: BDHSettings, backends: Mapping[str, str]) -> bool:
     """Whether the fused step computes this model's function. It keeps rho in float32."""
     native = all(backends.get(name) == "native" for name in ("low_bit_encode", "linear_attention"))
     return native and set(settings.variants) <= {"quant"} and not settings.rho.is_lossy
@@ -21,7 +21,7 @@ def steps_natively(settings: ModelSettings, backends: Mapping[str, str]) -> bool
 class PackedStepper(NativeStepper):
     layer_operator = "low_bit_step_layer"
 
-    def __init__(self, settings: ModelSettings, weights: Arrays, state: State) -> None:
+    def __init__(self, settings: BDHSettings, weights: Arrays, state: State) -> None:
         self.formats = product_formats(settings.quant, packed=True)
         super().__init__(settings, weights, state)
 

@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Protocol, cast
 
-from dragon_ms.config.model.bdh import ModelSettings
+from dragon_ms.config.model.bdh import BDHSettings
 from dragon_ms.model.declarations import StateSpec, WeightSpec
 
 if TYPE_CHECKING:
@@ -22,18 +22,18 @@ MEMORIES = {
 class Declaration(Protocol):
     """The functions of a `_spec` module."""
 
-    def weights(self, settings: ModelSettings) -> dict[str, WeightSpec]: ...
+    def weights(self, settings: BDHSettings) -> dict[str, WeightSpec]: ...
 
-    def state(self, settings: ModelSettings) -> tuple[StateSpec, ...]: ...
+    def state(self, settings: BDHSettings) -> tuple[StateSpec, ...]: ...
 
-    def flops_per_token(self, settings: ModelSettings, seq_length: int) -> int: ...
+    def flops_per_token(self, settings: BDHSettings, seq_length: int) -> int: ...
 
 
-def declaration_of(settings: ModelSettings) -> Declaration:
+def declaration_of(settings: BDHSettings) -> Declaration:
     module, _ = MEMORIES[settings.sequence_kernel.memory_system]
     return cast(Declaration, importlib.import_module(f"{__name__}.{module}_spec"))
 
 
-def cell_of(settings: ModelSettings) -> "type[Memory]":
+def cell_of(settings: BDHSettings) -> "type[Memory]":
     module, cell = MEMORIES[settings.sequence_kernel.memory_system]
     return getattr(importlib.import_module(f"{__name__}.{module}"), cell)

@@ -3,7 +3,7 @@ from collections.abc import Mapping
 import mindspore as ms
 from mindspore import Parameter, Tensor, ops
 
-from dragon_ms.config.model.bdh import ModelSettings
+from dragon_ms.config.model.bdh import BDHSettings
 from dragon_ms.model.bdh.memories.base import LayerState, Memory
 from dragon_ms.model.bdh.memories.linear_attention_spec import operator_spec
 from dragon_ms.model.bdh.variants.fanout import FirstNeurons
@@ -13,7 +13,7 @@ from dragon_ms.ops.dispatch import Backends
 class LinearAttention(Memory):
     """BDH's own memory: x is both query and key, and u is every head's value."""
 
-    def __init__(self, settings: ModelSettings, weights: Mapping[str, Parameter], backends: Backends) -> None:
+    def __init__(self, settings: BDHSettings, weights: Mapping[str, Parameter], backends: Backends) -> None:
         super().__init__(settings, weights, backends)
         self.attend = backends.build(operator_spec(settings))
         self.frequencies = weights.get("rope_frequencies", ops.zeros(settings.latent_per_head, ms.float32))

@@ -3,12 +3,12 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from dragon_ms.config.model.bdh import ModelSettings
+from dragon_ms.config.model.bdh import BDHSettings
 from dragon_ms.model.declarations import StateSpec, WeightSpec
 from dragon_ms.ops.bdh.linear_attention import LinearAttentionSpec
 
 
-def operator_spec(settings: ModelSettings) -> LinearAttentionSpec:
+def operator_spec(settings: BDHSettings) -> LinearAttentionSpec:
     heads, kind = settings.n_head, settings.rotary_embedding
     slopes = settings.alibi_slopes or [2 ** (-h / heads) if kind == "alibi" else 0.0 for h in range(heads)]
     return LinearAttentionSpec(
@@ -22,7 +22,7 @@ def operator_spec(settings: ModelSettings) -> LinearAttentionSpec:
     )
 
 
-def rope_frequencies(settings: ModelSettings) -> NDArray[np.float64]:
+def rope_frequencies(settings: BDHSettings) -> NDArray[np.float64]:
     """[N], in cycles a token. Under rope both neurons of a pair have the same."""
     index = np.arange(settings.latent_per_head)
     if settings.rotary_embedding == "rope":
@@ -30,7 +30,7 @@ def rope_frequencies(settings: ModelSettings) -> NDArray[np.float64]:
     return settings.rope_theta ** (-index / settings.latent_per_head) / math.tau
 
 
-def retuned(frequencies: NDArray[np.float32], before: ModelSettings, after: ModelSettings) -> NDArray[np.float32]:
+def retuned(frequencies: NDArray[np.float32], before: BDHSettings, after: BDHSettings) -> NDArray[np.float32]:
     """Stored frequencies under other settings. Each keeps its exponent, since a merged model's are in no one order."""
     if before.rotary_embedding != after.rotary_embedding or before.rope_theta == 1:
         return rope_frequencies(after).astype(np.float32)
@@ -38,19 +38,19 @@ def retuned(frequencies: NDArray[np.float32], before: ModelSettings, after: Mode
     return np.asarray(radians ** math.log(after.rope_theta, before.rope_theta) / math.tau, np.float32)
 
 
-def weights(settings: ModelSettings) -> dict[str, WeightSpec]:
+def weights(settings: BDHSettings) -> dict[str, WeightSpec]:
     if settings.rotary_embedding == "alibi":
         return {}
     shape = (settings.latent_per_head,)
     return {"rope_frequencies": WeightSpec(shape, "n", lambda _: rope_frequencies(settings), False, False)}
 
 
-def state(settings: ModelSettings) -> tuple[StateSpec, ...]:
+def state(settings: BDHSettings) -> tuple[StateSpec, ...]:
     spec = operator_spec(settings)
     return (StateSpec("rho", {"heads": spec.heads, "latent_per_head": spec.features, "dense_dim": spec.width}, "bhnd"),)
 
 
-def flops_per_token(settings: ModelSettings, seq_length: int) -> int:
+def flops_per_token(settings: BDHSettings, seq_length: int) -> int:
     """The cheaper of scoring the window's earlier tokens, and reading and writing the state."""
     spec = operator_spec(settings)
     return spec.heads * min(seq_length * (spec.features + spec.width), 4 * spec.features * spec.width)

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import mindspore as ms
 from mindspore import Parameter, Tensor, nn, ops
 
-from dragon_ms.config.model.bdh import ModelSettings
+from dragon_ms.config.model.bdh import BDHSettings
 from dragon_ms.model.bdh.memories.base import LayerState, Memory
 from dragon_ms.model.bdh.memories.mamba_spec import Sizes
 from dragon_ms.model.state import state_specs
@@ -54,7 +54,7 @@ class Convolution(nn.Cell):
         return (*results[:last], results[last].reshape(window.shape))
 
 
-def dual_spec(settings: ModelSettings, groups: int) -> StateSpaceDualSpec:
+def dual_spec(settings: BDHSettings, groups: int) -> StateSpaceDualSpec:
     return StateSpaceDualSpec(
         heads=Sizes.of(settings).heads,
         groups=groups,
@@ -72,7 +72,7 @@ class Mamba(Memory):
 
     def __init__(
         self,
-        settings: ModelSettings,
+        settings: BDHSettings,
         weights: Mapping[str, Parameter],
         backends: Backends,
         widths: Sequence[int],

@@ -2,7 +2,7 @@ from collections.abc import Mapping
 
 from mindspore import Parameter, Tensor, ops
 
-from dragon_ms.config.model.bdh import ModelSettings
+from dragon_ms.config.model.bdh import BDHSettings
 from dragon_ms.model.bdh.memories.base import LayerState
 from dragon_ms.model.bdh.memories.mamba import TOKENS, Convolution, Mamba, Projection
 from dragon_ms.model.bdh.memories.mamba1_spec import step_rank
@@ -17,7 +17,7 @@ from dragon_ms.ops.ssm.selective_scan import SelectiveScanSpec
 class Mamba1(Mamba):
     """Each channel chooses its own time step at every token."""
 
-    def __init__(self, settings: ModelSettings, weights: Mapping[str, Parameter], backends: Backends) -> None:
+    def __init__(self, settings: BDHSettings, weights: Mapping[str, Parameter], backends: Backends) -> None:
         sizes = Sizes.of(settings)
         super().__init__(settings, weights, backends, (sizes.inner, sizes.inner), GatedNormSpec())
         self.a_log, self.dt_bias = weights["mamba.a_log"], weights["mamba.dt_proj_bias"]

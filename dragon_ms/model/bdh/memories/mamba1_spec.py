@@ -2,17 +2,17 @@ import math
 
 import numpy as np
 
-from dragon_ms.config.model.bdh import ModelSettings
+from dragon_ms.config.model.bdh import BDHSettings
 from dragon_ms.model.bdh.memories import mamba_spec as common
 from dragon_ms.model.bdh.memories.mamba_spec import Sizes, constant, normal
 from dragon_ms.model.declarations import StateSpec, WeightSpec
 
 
-def step_rank(settings: ModelSettings) -> int:
+def step_rank(settings: BDHSettings) -> int:
     return settings.mamba.dt_rank or math.ceil(settings.n_embd / 16)
 
 
-def weights(settings: ModelSettings) -> dict[str, WeightSpec]:
+def weights(settings: BDHSettings) -> dict[str, WeightSpec]:
     mamba, sizes, rank = settings.mamba, Sizes.of(settings), step_rank(settings)
     inside = common.conv_weights(settings, sizes.inner) | {
         "x_proj": normal(sizes.inner, rank + 2 * sizes.state, sizes.inner**-0.5),
@@ -24,7 +24,7 @@ def weights(settings: ModelSettings) -> dict[str, WeightSpec]:
     return common.mixer_weights(sizes, 2 * sizes.inner, inside)
 
 
-def state(settings: ModelSettings) -> tuple[StateSpec, ...]:
+def state(settings: BDHSettings) -> tuple[StateSpec, ...]:
     sizes = Sizes.of(settings)
     return (
         common.state_tensor("rho", streams=1, mamba_inner=sizes.inner, mamba_state=sizes.state),
@@ -32,5 +32,5 @@ def state(settings: ModelSettings) -> tuple[StateSpec, ...]:
     )
 
 
-def flops_per_token(settings: ModelSettings, seq_length: int) -> int:
+def flops_per_token(settings: BDHSettings, seq_length: int) -> int:
     return common.mixer_flops(settings, weights(settings))

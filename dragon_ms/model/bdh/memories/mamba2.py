@@ -2,7 +2,7 @@ from collections.abc import Mapping
 
 from mindspore import Parameter, Tensor, ops
 
-from dragon_ms.config.model.bdh import ModelSettings
+from dragon_ms.config.model.bdh import BDHSettings
 from dragon_ms.model.bdh.memories.base import LayerState
 from dragon_ms.model.bdh.memories.mamba import TOKENS, Convolution, Mamba, dual_spec
 from dragon_ms.model.bdh.memories.mamba2_spec import conv_channels
@@ -15,7 +15,7 @@ from dragon_ms.ops.ssm.gated_norm import GatedNormSpec
 class Mamba2(Mamba):
     """The channels of a head share one time step and one decay, which turns the scan into attention."""
 
-    def __init__(self, settings: ModelSettings, weights: Mapping[str, Parameter], backends: Backends) -> None:
+    def __init__(self, settings: BDHSettings, weights: Mapping[str, Parameter], backends: Backends) -> None:
         mamba, sizes = settings.mamba, Sizes.of(settings)
         if mamba.norm_before_gate:
             gate = GatedNormSpec(norm="before", eps=mamba.norm_eps)

@@ -1,6 +1,6 @@
 import numpy as np
 
-from dragon_ms.config.model.bdh import ModelSettings
+from dragon_ms.config.model.bdh import BDHSettings
 from dragon_ms.model.bdh.memories import mamba_spec as common
 from dragon_ms.model.bdh.memories.mamba_spec import Sizes, constant
 from dragon_ms.model.declarations import StateSpec, WeightSpec
@@ -12,7 +12,7 @@ def conv_channels(sizes: Sizes) -> int:
     return sizes.inner + 2 * sizes.keys
 
 
-def weights(settings: ModelSettings) -> dict[str, WeightSpec]:
+def weights(settings: BDHSettings) -> dict[str, WeightSpec]:
     sizes, rates = Sizes.of(settings), (settings.mamba.a_init_min, settings.mamba.a_init_max)
     inside = common.conv_weights(settings, conv_channels(sizes)) | {
         "dt_bias": common.time_step_bias(settings, SMALLEST_FIRST_STEP),
@@ -23,11 +23,11 @@ def weights(settings: ModelSettings) -> dict[str, WeightSpec]:
     return common.mixer_weights(sizes, sizes.inner + conv_channels(sizes) + sizes.heads, inside)
 
 
-def state(settings: ModelSettings) -> tuple[StateSpec, ...]:
+def state(settings: BDHSettings) -> tuple[StateSpec, ...]:
     channels, taps = conv_channels(Sizes.of(settings)), settings.mamba.d_conv
     window = common.state_tensor("sequence_aux", streams=1, mamba_conv_channels=channels, mamba_conv=taps)
     return common.head_state(settings), window
 
 
-def flops_per_token(settings: ModelSettings, seq_length: int) -> int:
+def flops_per_token(settings: BDHSettings, seq_length: int) -> int:
     return common.mixer_flops(settings, weights(settings))

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 import mindspore as ms
 from mindspore import Parameter, Tensor, nn, ops
 
-from dragon_ms.config.model.bdh import ModelSettings
+from dragon_ms.config.model.bdh import BDHSettings
 from dragon_ms.model.bdh.memories.base import LayerState
 from dragon_ms.model.bdh.memories.mamba import TOKENS, Mamba, dual_spec
 from dragon_ms.model.bdh.memories.mamba3_spec import control_widths
@@ -58,7 +58,7 @@ class Mamba3(Mamba):
     later tokens see the second write, so the scan makes both at once; the last token's second write waits in the state.
     """
 
-    def __init__(self, settings: ModelSettings, weights: Mapping[str, Parameter], backends: Backends) -> None:
+    def __init__(self, settings: BDHSettings, weights: Mapping[str, Parameter], backends: Backends) -> None:
         mamba, sizes, controls = settings.mamba, Sizes.of(settings), control_widths(settings)
         super().__init__(settings, weights, backends, (sizes.inner, sizes.inner, sum(controls)), GatedNormSpec())
         self.dt_bias, self.a_floor, self.cut = weights["mamba.dt_bias"], mamba.a_floor, Columns(TOKENS, controls)

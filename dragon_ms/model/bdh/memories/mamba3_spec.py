@@ -1,16 +1,16 @@
-from dragon_ms.config.model.bdh import ModelSettings
+from dragon_ms.config.model.bdh import BDHSettings
 from dragon_ms.model.bdh.memories import mamba_spec as common
 from dragon_ms.model.bdh.memories.mamba_spec import Sizes, constant
 from dragon_ms.model.declarations import StateSpec, WeightSpec
 
 
-def control_widths(settings: ModelSettings) -> tuple[int, ...]:
+def control_widths(settings: BDHSettings) -> tuple[int, ...]:
     """The columns of `in_proj` after z and v: b, c, the time step, the decay rate, the trapezoid and the angles."""
     sizes = Sizes.of(settings)
     return sizes.keys, sizes.keys, sizes.heads, sizes.heads, sizes.heads, settings.mamba.rope_angles
 
 
-def weights(settings: ModelSettings) -> dict[str, WeightSpec]:
+def weights(settings: BDHSettings) -> dict[str, WeightSpec]:
     sizes = Sizes.of(settings)
     inside = {
         "dt_bias": common.time_step_bias(settings, settings.mamba.dt_init_floor),
@@ -23,7 +23,7 @@ def weights(settings: ModelSettings) -> dict[str, WeightSpec]:
     return common.mixer_weights(sizes, 2 * sizes.inner + sum(control_widths(settings)), inside)
 
 
-def state(settings: ModelSettings) -> tuple[StateSpec, ...]:
+def state(settings: BDHSettings) -> tuple[StateSpec, ...]:
     mamba, heads = settings.mamba, Sizes.of(settings).heads
     return (
         common.head_state(settings),
@@ -33,5 +33,5 @@ def state(settings: ModelSettings) -> tuple[StateSpec, ...]:
     )
 
 
-def flops_per_token(settings: ModelSettings, seq_length: int) -> int:
+def flops_per_token(settings: BDHSettings, seq_length: int) -> int:
     return common.mixer_flops(settings, weights(settings))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from dragon_ms.config.model.bdh import ModelSettings
+from dragon_ms.config.model.bdh import BDHSettings
 from dragon_ms.model.declarations import StateSpec, WeightSpec, filled
 
 
@@ -19,7 +19,7 @@ class Sizes(NamedTuple):
     groups: int  # G
 
     @classmethod
-    def of(cls, settings: ModelSettings) -> "Sizes":
+    def of(cls, settings: BDHSettings) -> "Sizes":
         mamba, inner = settings.mamba, settings.mamba.expand * settings.n_embd
         return cls(settings.n_embd, inner, mamba.d_state, inner // mamba.headdim, mamba.ngroups)
 
@@ -41,7 +41,7 @@ def inverse_softplus(step: ArrayLike) -> NDArray[np.float64]:
     return np.add(step, np.log(-np.expm1(np.negative(step))))
 
 
-def time_step_bias(settings: ModelSettings, floor: float) -> WeightSpec:
+def time_step_bias(settings: BDHSettings, floor: float) -> WeightSpec:
     """Gives each head a first time step that is log-uniform between `dt_min` and `dt_max`."""
     heads, low, high = Sizes.of(settings).heads, math.log(settings.mamba.dt_min), math.log(settings.mamba.dt_max)
     return WeightSpec(
@@ -49,7 +49,7 @@ def time_step_bias(settings: ModelSettings, floor: float) -> WeightSpec:
     )
 
 
-def conv_weights(settings: ModelSettings, channels: int) -> dict[str, WeightSpec]:
+def conv_weights(settings: BDHSettings, channels: int) -> dict[str, WeightSpec]:
     taps = settings.mamba.d_conv
     bias = {"conv_bias": constant(0, channels)} if settings.mamba.conv_bias else {}
     return {"conv_weight": normal(channels, taps, taps**-0.5), **bias}
@@ -69,12 +69,12 @@ def state_tensor(name: str, **sizes: int) -> StateSpec:
     return StateSpec(name, sizes, "b" + "_" * len(sizes))
 
 
-def head_state(settings: ModelSettings) -> StateSpec:
+def head_state(settings: BDHSettings) -> StateSpec:
     sizes = Sizes.of(settings)
     return state_tensor("rho", mamba_heads=sizes.heads, mamba_head_dim=settings.mamba.headdim, mamba_state=sizes.state)
 
 
-def mixer_flops(settings: ModelSettings, weights: Mapping[str, WeightSpec]) -> int:
+def mixer_flops(settings: BDHSettings, weights: Mapping[str, WeightSpec]) -> int:
     """The projections and the convolution, and one read and one write of rho."""
     sizes = Sizes.of(settings)
     return 2 * sum(math.prod(spec.shape) for spec in weights.values() if spec.decays) + 4 * sizes.inner * sizes.state

@@ -2,7 +2,7 @@ from collections.abc import Mapping
 
 from mindspore import Parameter, Tensor, ops
 
-from dragon_ms.config.model.bdh import ModelSettings
+from dragon_ms.config.model.bdh import BDHSettings
 from dragon_ms.model.bdh.memories.base import LayerState, Memory
 from dragon_ms.model.bdh.variants.fanout import FirstNeurons
 from dragon_ms.ops.core.axes import over
@@ -13,7 +13,7 @@ from dragon_ms.ops.ssm.normalized_attention import NormalizedAttentionSpec
 class Rwkv8(Memory):
     """Each neuron recalls a running mean of the values that it fired on, and forgets at a rate of its own."""
 
-    def __init__(self, settings: ModelSettings, weights: Mapping[str, Parameter], backends: Backends) -> None:
+    def __init__(self, settings: BDHSettings, weights: Mapping[str, Parameter], backends: Backends) -> None:
         super().__init__(settings, weights, backends)
         self.time_decay = weights["rwkv_time_decay"]
         self.own_neurons = FirstNeurons("hn", settings.latent_per_head)

@@ -1,7 +1,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from dragon_ms.config.model.bdh import ModelSettings
+from dragon_ms.config.model.bdh import BDHSettings
 from dragon_ms.model.declarations import StateSpec, WeightSpec
 
 
@@ -11,16 +11,16 @@ def first_decay_logits(heads: int, neurons: int) -> NDArray[np.float64]:
     return np.log(decay / (1 - decay))
 
 
-def weights(settings: ModelSettings) -> dict[str, WeightSpec]:
+def weights(settings: BDHSettings) -> dict[str, WeightSpec]:
     shape = (settings.n_head, settings.latent_per_head)
     return {"rwkv_time_decay": WeightSpec(shape, "hn", lambda _: first_decay_logits(*shape), decays=False)}
 
 
-def state(settings: ModelSettings) -> tuple[StateSpec, ...]:
+def state(settings: BDHSettings) -> tuple[StateSpec, ...]:
     neurons = {"heads": settings.n_head, "latent_per_head": settings.latent_per_head}
     return StateSpec("rho", neurons | {"dense_dim": settings.n_embd}, "bhn_"), StateSpec("rho_norm", neurons, "bhn")
 
 
-def flops_per_token(settings: ModelSettings, seq_length: int) -> int:
+def flops_per_token(settings: BDHSettings, seq_length: int) -> int:
     """One read and one write of rho."""
     return 4 * settings.latent_total * settings.n_embd

@@ -1,7 +1,7 @@
 import mindspore as ms
 from mindspore import Tensor, nn, ops
 
-from dragon_ms.config.model.bdh import ModelSettings
+from dragon_ms.config.model.bdh import BDHSettings
 from dragon_ms.model.bdh.block import Block
 from dragon_ms.model.bdh.memories.base import LayerState
 from dragon_ms.model.bdh.row_ops import joining
@@ -17,7 +17,7 @@ class ClockedLayer(WindowedLayer):
     h = Block(the window's mean of u), at position k  when window k closes
     """
 
-    def __init__(self, block: Block, settings: ModelSettings, index: int) -> None:
+    def __init__(self, block: Block, settings: BDHSettings, index: int) -> None:
         clock = settings.clocked_slow_memory
         super().__init__(block, clocked_state(settings, index), clock.chunk_tokens, settings.fast_steps)
         self.scale, self.prepend = clock.residual_scale, joining("b__", 1, 2)

@@ -1,6 +1,6 @@
 from mindspore import Tensor, nn, ops
 
-from dragon_ms.config.model.bdh import ModelSettings
+from dragon_ms.config.model.bdh import BDHSettings
 from dragon_ms.config.model.variants import SummaryMemory
 from dragon_ms.model.bdh.memories.base import LayerState
 from dragon_ms.model.bdh.row_ops import RowOps, joining
@@ -68,7 +68,7 @@ class SurprisedWrites(nn.Cell):
 class SummaryLayer(WindowedLayer):
     """Layer(u + scale m), where m is a running mean of the means of u over the windows that have closed."""
 
-    def __init__(self, inner: nn.Cell, settings: ModelSettings, index: int) -> None:
+    def __init__(self, inner: nn.Cell, settings: BDHSettings, index: int) -> None:
         summary, trigger = settings.summary_memory, trigger_of(settings)
         super().__init__(inner, summary_state(settings, index), summary.chunk_tokens, settings.fast_steps)
         self.scale = summary.residual_scale

@@ -4,7 +4,7 @@ from typing import Any
 import mindspore as ms
 from mindspore import Parameter, Tensor, ops
 
-from dragon_ms.config.model.bdh import ModelSettings
+from dragon_ms.config.model.bdh import BDHSettings
 from dragon_ms.model.bdh.block import Block
 from dragon_ms.model.bdh.memories import cell_of
 from dragon_ms.model.bdh.memories.base import LayerState
@@ -28,9 +28,7 @@ class RecurrentBlock(Block):
     closing token, and pads the rest. No partitioner sees it, so its own primitives have no axes.
     """
 
-    def __init__(
-        self, settings: ModelSettings, weights: Mapping[str, Parameter], backends: Backends, index: int
-    ) -> None:
+    def __init__(self, settings: BDHSettings, weights: Mapping[str, Parameter], backends: Backends, index: int) -> None:
         super().__init__(settings, weights, backends, index)
         recurrence, dtype = settings.y_neuron_recurrence, settings.compute_dtype
         self.carry, self.decay = recurrence.carry_in_scale, recurrence.state_decay
