@@ -41,8 +41,8 @@ def layer_graph(config: Config, fused: bool, dumps: Path) -> CompiledGraph:
     from mindspore import Tensor, nn, ops
 
     from dragon_ms.model.bdh.model import BDH
+    from dragon_ms.ops.backends import new_backend
     from dragon_ms.ops.core.product import multiply_as_on_devices
-    from dragon_ms.ops.dispatch import Backends
 
     class Layer(nn.Cell):
         def __init__(self, block: nn.Cell) -> None:
@@ -64,7 +64,7 @@ def layer_graph(config: Config, fused: bool, dumps: Path) -> CompiledGraph:
     piece, whole = job_piece(config), config.training_model_settings
     share = whole.latent_total // piece.head_parts // piece.neuron_parts
     settings = whole.replace(n_layer=1, n_head=whole.n_head // piece.head_parts, latent_total=share, vocab_size=256)
-    model = BDH(settings, backends=Backends(fused, "triton"))
+    model = BDH(settings, backend=new_backend(fused, "triton"))
     multiply_as_on_devices(model)
     u = Tensor(np.zeros((piece.rows, piece.length, settings.n_embd), np.float32))
     tokens, resets, keys = (Tensor(np.zeros((piece.rows, piece.length), np.int32)) for _ in range(3))

@@ -17,7 +17,7 @@ from dragon_ms.model.declarations import WeightSpec
 from dragon_ms.model.state import State, check_state, layer_state_specs
 from dragon_ms.model.stepper import GraphStepper, Stepper
 from dragon_ms.model.weights import check_fit, weight_specs
-from dragon_ms.ops.dispatch import Backends
+from dragon_ms.ops.backends import Backend, new_backend
 
 
 class LanguageModel(nn.Cell):
@@ -32,9 +32,9 @@ class LanguageModel(nn.Cell):
     connector_weights: tuple[str, ...] = ()
     stage_weights: dict[int, dict[str, Parameter]]
 
-    def __init__(self, settings: Architecture, backends: Backends | None) -> None:
+    def __init__(self, settings: Architecture, backend: Backend | None) -> None:
         super().__init__(auto_prefix=False)
-        self.settings, self.operators = settings, backends or Backends(settings.fused_kernels)
+        self.settings, self.backend = settings, backend or new_backend(settings.fused_kernels)
         self.state_specs = layer_state_specs(settings)
         self.state_shapes = tuple(
             tuple((spec.shape(1), getattr(ms, spec.dtype)) for spec in specs) for specs in self.state_specs
@@ -71,9 +71,9 @@ class LanguageModel(nn.Cell):
             name: value.asnumpy().reshape(specs[name].export_shape).copy() for name, value in self.weights().items()
         }
 
-    def backends(self) -> dict[str, str]:
+    def implementations(self) -> dict[str, str]:
         """The form in which each operator runs."""
-        return dict(self.operators.chosen)
+        return dict(self.backend.chosen)
 
     def initial_state(self, batch: int) -> State:
         return State(ops.zeros(batch, ms.int32), self.empty_layers(batch))

@@ -6,10 +6,10 @@ import mindspore as ms
 from mindspore import Parameter, Tensor, nn, ops
 
 from dragon_ms.config.model.bdh import BDHSettings
+from dragon_ms.ops.backends import Backend
 from dragon_ms.ops.common.norm import NormSpec
 from dragon_ms.ops.common.norm.plain import Affine
 from dragon_ms.ops.core.axes import over
-from dragon_ms.ops.dispatch import Backends
 
 
 class Squash(nn.Cell):
@@ -27,13 +27,13 @@ class Squash(nn.Cell):
 
 
 class Norm(nn.Cell):
-    def __init__(self, settings: BDHSettings, weights: Mapping[str, Parameter], backends: Backends, axes: str) -> None:
+    def __init__(self, settings: BDHSettings, weights: Mapping[str, Parameter], backend: Backend, axes: str) -> None:
         super().__init__()
         kind, eps = settings.normalization.kind, settings.normalization.eps
         self.gamma = weights.get("norm.gamma", ops.ones(settings.n_embd, ms.float32))
         self.beta = weights.get("norm.beta", ops.zeros(settings.n_embd, ms.float32))
         if kind in ("layer_norm", "rms_norm"):
-            self.normalise = backends.build(NormSpec(axes=axes, centred=kind == "layer_norm", eps=eps))
+            self.normalise = backend.build(NormSpec(axes=axes, centred=kind == "layer_norm", eps=eps))
         else:
             self.normalise = Squash(weights, axes)
 

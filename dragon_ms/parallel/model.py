@@ -14,7 +14,7 @@ from dragon_ms.model import new_model
 from dragon_ms.model.declarations import StateSpec
 from dragon_ms.model.language_model import LanguageModel
 from dragon_ms.model.loss import LanguageLoss
-from dragon_ms.ops.dispatch import Backends
+from dragon_ms.ops.backends import Backend
 from dragon_ms.parallel.context import SegmentedMemory
 from dragon_ms.parallel.layout import Layout
 from dragon_ms.parallel.pipeline.boundary import stage_cells
@@ -22,19 +22,19 @@ from dragon_ms.parallel.recompute import mark_recomputation
 from dragon_ms.parallel.sharding import Mesh, shard
 
 
-def replicated_model(settings: Architecture, layout: Layout, backends: Backends | None = None) -> LanguageModel:
+def replicated_model(settings: Architecture, layout: Layout, backend: Backend | None = None) -> LanguageModel:
     """The whole model, for one process or one replica."""
-    model = new_model(settings, backends=backends)
+    model = new_model(settings, backend=backend)
     mark_recomputation(model.blocks, layout)
     return model
 
 
 def partitioned_model(
-    settings: Architecture, layout: Layout, pipeline: PipelineConfig, backends: Backends | None = None
+    settings: Architecture, layout: Layout, pipeline: PipelineConfig, backend: Backend | None = None
 ) -> LanguageModel:
     """The model for MindSpore's partitioner, with a copy of the shared weights on each stage."""
     whole_history = layout.stages > 1 and pipeline.communication == "activation_tensor"
-    model = new_model(settings, layout.partition.stage_of_layer, backends, whole_history)
+    model = new_model(settings, layout.partition.stage_of_layer, backend, whole_history)
     if layout.context > 1:
         names = [(weight, weight.name) for weight in model.get_parameters()]
         for core in model.cores():

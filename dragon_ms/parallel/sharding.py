@@ -10,7 +10,7 @@ from mindspore import Tensor, nn, ops
 from mindspore.ops.auto_generate import SumExt
 
 from dragon_ms.ops.core.axes import Axes, axes_of
-from dragon_ms.ops.core.form import Form
+from dragon_ms.ops.core.implementation import Implementation
 from dragon_ms.parallel.layout import Layout
 
 ROWS, MODEL, WHOLE = "rows", "model", "None"
@@ -66,7 +66,7 @@ def shard(root: nn.Cell, layout: Layout) -> None:
     """Gives every tagged primitive its strategy."""
     mesh = Mesh(layout)
     for _, cell in root.cells_and_names():
-        if isinstance(cell, Form):
+        if isinstance(cell, Implementation):
             cell.head_parts, cell.neuron_parts = mesh.parts("h"), mesh.parts("n")
     for cell, name, primitive, axes in tagged_primitives(root):
         if primitive.name in _REDUCTIONS and _model_before_rows(mesh, axes.inputs[0]):

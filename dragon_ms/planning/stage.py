@@ -11,7 +11,7 @@ from pathlib import Path
 from dragon_ms import runtime
 from dragon_ms.config import Config
 from dragon_ms.config.training.run import ContextSettings
-from dragon_ms.ops.dispatch import Backends
+from dragon_ms.ops.backends import new_backend
 from dragon_ms.parallel import World
 from dragon_ms.parallel.job import join_stock
 from dragon_ms.parallel.layout import Layout
@@ -83,9 +83,12 @@ def compile_stage(config: Config, rank: int, partitioned: bool, kernels: bool, d
         from dragon_ms.parallel.cpu_cluster.front_end import compile_only
 
         compile_only(rank, layout.size, groups)
-        dry, backends = World(), Backends(config.model_settings.fused_kernels)
+        dry, backend = World(), new_backend(config.model_settings.fused_kernels)
     else:
-        dry, backends = join_stock(partitioned) if layout.size > 1 else World(), Backends(kernels and "auto", Untried())
+        dry, backend = (
+            join_stock(partitioned) if layout.size > 1 else World(),
+            new_backend(kernels and "auto", Untried()),
+        )
 
     def create_group(name: str, ranks: Sequence[int]) -> str:
         name = dry.create_group(name, ranks)
@@ -93,7 +96,7 @@ def compile_stage(config: Config, rank: int, partitioned: bool, kernels: bool, d
         return name
 
     world = World(rank, layout.size, create_group=create_group, partitioned=partitioned)
-    step = step_class(world)(config, config.training_model_settings, world, backends)
+    step = step_class(world)(config, config.training_model_settings, world, backend)
     runs = step.compile()
     files = sorted(dumps.rglob("*_validate_*.ir"), key=lambda file: file.stem.rpartition("_")[2])[-len(runs) :]
     graphs = [read_graph(file.read_text(errors="replace")) for file in files]
@@ -103,7 +106,7 @@ def compile_stage(config: Config, rank: int, partitioned: bool, kernels: bool, d
         sum({name: size for graph in graphs for name, size in graph.parameters.items()}.values()),
         max(graph.peak_bytes for graph in graphs) + step.waiting_state_bytes(),
         _traffic(graphs, runs, layout, groups),
-        step.model.backends(),
+        step.model.implementations(),
     )
 
 

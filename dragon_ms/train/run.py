@@ -21,7 +21,7 @@ from dragon_ms.train.result import RunResult
 from dragon_ms.train.setup.job import check_alone
 from dragon_ms.train.setup.resume import stored_settings
 from dragon_ms.train.setup.source import Source, open_source
-from dragon_ms.train.step.kernel_choice import job_backends
+from dragon_ms.train.step.kernel_choice import job_backend
 from dragon_ms.train.training import train
 
 logger = logging.getLogger(__name__)
@@ -76,7 +76,7 @@ def _evaluate(config: Config, source: Source, log: RunLog) -> RunResult:
     with _joined(config, log) as world:
         from dragon_ms.train.step.train_step import make_step
 
-        step = make_step(config, config.training_model_settings, world, job_backends(config, world))
+        step = make_step(config, config.training_model_settings, world, job_backend(config, world))
         step.load_weights(read_under(config.training_model_settings, source.model.settings, source.model.read))
         evaluation = summarise(validation_scores(step, valid), valid.batches(), tokenizer)
     logger.info("%s: %s", source.model.path, evaluation)

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from dragon_ms.checkpoint import CheckpointStore
 from dragon_ms.checkpoint.lineage import run_lineage
 from dragon_ms.config import Config
-from dragon_ms.ops.dispatch import Backends
+from dragon_ms.ops.backends import Backend
 from dragon_ms.parallel import World
 from dragon_ms.run_folder.log import RunLog
 from dragon_ms.run_folder.metrics import plain_json
@@ -33,7 +33,7 @@ from dragon_ms.train.setup.manifest import Json, build_manifest, write_json
 from dragon_ms.train.setup.resume import run_identity
 from dragon_ms.train.setup.source import Source
 from dragon_ms.train.setup.transfer import first_weights
-from dragon_ms.train.step.kernel_choice import job_backends, record_of
+from dragon_ms.train.step.kernel_choice import job_backend, record_of
 
 if TYPE_CHECKING:
     from dragon_ms.train.step.train_step import TrainStep
@@ -54,31 +54,31 @@ def train(
             logger.info("The run ended at step %d. To go on, raise --max_steps above that.", start.done)
             return RunResult(start.done, valid_loss=start.checkpoint.valid_loss, checkpoint=start.checkpoint.path)
         sample = ClosingSample(config, job.data, world.size)
-        backends = job_backends(config, world, start.checkpoint, races)
+        backend = job_backend(config, world, start.checkpoint, races)
         anchored = replace(job, config=config.replace(output_dir=home.anchor))  # for whatever writes files
-        step = _make_step(anchored, world, backends)
+        step = _make_step(anchored, world, backend)
         extensions = list(_extensions(job, step, world))
 
         folder.begin_writing(home, world)
         log.keep_in(home.anchor)
-        _describe(job, home.anchor, world, step, record_of(backends))
-        log_summary(job, step.model.operators)
+        _describe(job, home.anchor, world, step, record_of(backend))
+        log_summary(job, step.model.backend)
         _validate_first_weights(anchored, world, step)
         callbacks = [cleanup.enter_context(closing(each)) for each in _callbacks(anchored, world)]
-        loop = Loop(job, world, step, store, _meta(job) | record_of(backends), extensions, callbacks)
+        loop = Loop(job, world, step, store, _meta(job) | record_of(backend), extensions, callbacks)
         loop.run()
     skipped = f", {loop.skips.total} of them skipped" if loop.skips.total else ""
     logger.info("Finished %d steps%s. The model is in %s", loop.done, skipped, home.path)
     return RunResult(loop.done, loop.loss, loop.valid_loss, store.path_of(loop.done), sample.show(step.model))
 
 
-def _make_step(job: Job, world: World, backends: Backends) -> "TrainStep":
+def _make_step(job: Job, world: World, backend: Backend) -> "TrainStep":
     from dragon_ms.train.step.train_step import make_step
 
     config, checkpoint, settings = job.config, job.start.checkpoint, job.config.training_model_settings
     read = checkpoint.read if checkpoint else first_weights(config, job.start.weights, job.data.tokenizer)
     # GDPO must score a continuation as it was sampled.
-    step = make_step(config, settings.without_dropout() if config.training.gdpo.enabled else settings, world, backends)
+    step = make_step(config, settings.without_dropout() if config.training.gdpo.enabled else settings, world, backend)
     if checkpoint:
         step.restore(read, checkpoint.meta["counters"])
     else:
@@ -108,7 +108,7 @@ def _describe(job: Job, home: Path, world: World, step: "TrainStep", kernel_choi
     config, weights, nodes = job.config, job.start.weights, len(set(world.gather(platform.node())))
     manifest = build_manifest(
         config,
-        step.model.backends(),
+        step.model.implementations(),
         job.data.fingerprint,
         nodes,
         job.autotune_report,

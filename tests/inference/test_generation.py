@@ -69,7 +69,7 @@ def test_greedy_text_is_pathways(export, model, fused):
     generator = Generator(model.settings, ByteTokenizer(add_special_tokens=False), settings)
 
     assert generator.complete(model, [generator.encode(PROMPT)]) == [" ".join(map(str, GREEDY))]
-    assert model.backends()["encode"] == ("native" if fused else "plain")
+    assert model.implementations()["encode"] == ("native" if fused else "plain")
 
 
 def test_prompts_of_any_length_give_the_golden_logits_from_one_graph(model):

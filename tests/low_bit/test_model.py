@@ -45,7 +45,7 @@ def assert_steps_match(model, ids, expected):
 def test_each_setup_against_the_reference(name, fused, request):
     model, weights = lively_model(SETUPS[name] | {"fused_kernels": "auto" if fused else False})
     request.getfixturevalue("eager")
-    assert model.backends()["low_bit_encode"] == ("native" if fused else "plain")
+    assert model.implementations()["low_bit_encode"] == ("native" if fused else "plain")
     ids, expected = example(model.settings, weights)
     logits = model(ids)[0].asnumpy()
     assert_close(logits, expected)

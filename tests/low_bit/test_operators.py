@@ -7,7 +7,7 @@ import pytest
 from mindspore import Tensor
 
 from dragon_ms import runtime
-from dragon_ms.ops.dispatch import Backends
+from dragon_ms.ops.backends import new_backend
 from dragon_ms.ops.low_bit.common import Formats
 from dragon_ms.ops.low_bit.common.quantisers import weight_scale
 from dragon_ms.ops.low_bit.scale import LowBitScaleSpec
@@ -46,7 +46,7 @@ def test_form_matches_reference(case, form):
 )
 def test_the_backward_pass_reads_the_saved_inputs(formats, width, eager):
     case = check("", formats, width=width)
-    output_error, gradient_error = case.errors(Backends(True))
+    output_error, gradient_error = case.errors(new_backend(True))
     assert output_error <= 2e-5
     # Float32 and float64 can round a value to different halves, 2^-11 apart.
     assert gradient_error <= (2**-11 if formats[0].saved_bits == 16 else 2e-5)
@@ -56,14 +56,14 @@ def test_integers_and_floats_give_the_same_bits(eager):
     outputs = []
     for integer in (True, False):
         case = check("", tuple(replace(each, integer=integer) for each in saving(32, 32, 32)))
-        outputs.append([output.asnumpy() for output in case.cell(Backends(True))(*map(Tensor, case.arguments))])
+        outputs.append([output.asnumpy() for output in case.cell(new_backend(True))(*map(Tensor, case.arguments))])
     np.testing.assert_equal(*outputs)
 
 
 @pytest.mark.parametrize("fused", [True, False])
 def test_a_scale_has_the_bits_of_the_exports(fused, eager):
     weight = np.random.default_rng(0).standard_normal((2, 40, 3000), np.float32)
-    measure = Backends(fused).build(LowBitScaleSpec(axes="hdn", shape=weight.shape, bits=8))
+    measure = new_backend(fused).build(LowBitScaleSpec(axes="hdn", shape=weight.shape, bits=8))
     np.testing.assert_array_equal(measure(Tensor(weight)).asnumpy(), weight_scale(weight, 8))
     assert measure(Tensor(0 * weight)).asnumpy() == np.float32(1e-8)
 
@@ -73,5 +73,5 @@ def test_integer_codes_do_not_hide_a_nan(eager):
     u, *others = case.arguments
     u = u.copy()
     u[1, 3, 2] = np.nan
-    _, update = case.cell(Backends(True))(*map(Tensor, (u, *others)))
+    _, update = case.cell(new_backend(True))(*map(Tensor, (u, *others)))
     assert np.argwhere(np.isnan(update.asnumpy()).any(2)).tolist() == [[1, 3]]

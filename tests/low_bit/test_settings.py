@@ -105,7 +105,7 @@ def test_the_manifests_bytes_are_those_of_the_real_tensors(monkeypatch):
     model = build_model(config.model_settings, 0)
     _, state = model(ms.Tensor(np.zeros((3, 70), np.int32)))
 
-    kernel = build_manifest(config, model.backends())["kernel_spec"]
+    kernel = build_manifest(config, model.implementations())["kernel_spec"]
     tensors = kernel["low_bit_saved_activation_inventory"]["tensors"]
     assert [tensor["shape_in_words"] for tensor in tensors] == list(kept.values())
     masters = [model.weights()[name].asnumpy() for name in ("encoder_v", "decoder")]

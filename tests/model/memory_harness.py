@@ -7,8 +7,8 @@ from mindspore import nn, ops
 from dragon_ms.config import parse_model_settings
 from dragon_ms.model.bdh.memories import cell_of, declaration_of
 from dragon_ms.model.init import initial_weight
+from dragon_ms.ops.backends import new_backend
 from dragon_ms.ops.bdh.encode import EncodeSpec
-from dragon_ms.ops.dispatch import Backends
 from tests.ops.state_space.runs import tensors
 
 HEADS = {"d_state": 6, "headdim": 5, "ngroups": 2}
@@ -44,13 +44,13 @@ class Harness(nn.Cell):
     def __init__(self, settings, weights, form):
         super().__init__(auto_prefix=False)
         parameters = {name: ms.Parameter(ms.Tensor(value), name) for name, value in weights.items()}
-        backends = Backends(fused_kernels=form == "native")
+        backend = new_backend(fused_kernels=form == "native")
         self.weights, self.encoder = ms.ParameterTuple(parameters.values()), parameters.get("encoder")
-        self.memory = cell_of(settings)(settings, parameters, backends)
-        self.encode = backends.build(
+        self.memory = cell_of(settings)(settings, parameters, backend)
+        self.encode = backend.build(
             EncodeSpec(heads=settings.n_head, width=settings.n_embd, neurons=settings.latent_per_head)
         )
-        assert set(backends.chosen.values()) == {form}
+        assert set(backend.chosen.values()) == {form}
 
     def construct(self, u, resets, lengths, *state):
         x = None if self.encoder is None else self.encode(u, self.encoder)[0]

@@ -30,7 +30,7 @@ def model(request):
     runtime.configure()
     model = BDH(parse_model_settings({**PATHWAY, "fused_kernels": request.param}))
     model.load_weights(pathway_weights())
-    assert set(model.backends().values()) == {"native" if request.param else "plain"}
+    assert set(model.implementations().values()) == {"native" if request.param else "plain"}
     return model
 
 

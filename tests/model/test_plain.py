@@ -23,7 +23,7 @@ def test_logits_and_state(norm, rotation, fused):
     model, weights = lively_model(
         {"normalization": {"kind": norm}, "rotary_embedding": rotation, "fused_kernels": fused}
     )
-    assert model.backends()["linear_attention"] == ("native" if fused else "plain")
+    assert model.implementations()["linear_attention"] == ("native" if fused else "plain")
     cases.check_against_reference(model, weights, some_tokens(2, 13))
 
 

@@ -71,14 +71,14 @@ def shared_step():
 
     steps = {}
 
-    def cached(config, settings=None, world=None, backends=None):
+    def cached(config, settings=None, world=None, backend=None):
         settings, training = settings or config.training_model_settings, config.training
         parts = config.optimizer, config.runner_wrapper, config.recompute_config, config.context, settings
         batch = config.runner_config.batch_size, config.global_batch_size, config.runner_config.sink_mode
         chunks = training.tbptt_chunk_size, training.tbptt_persist_across_steps
         key = json.dumps([config.seed, batch, chunks, [part.to_mapping() for part in parts]])
         if key not in steps:
-            step = make_step(config, settings, World(), backends)
+            step = make_step(config, settings, World(), backend)
             step.load_weights(reader(initial_weights(settings, 0)))
             steps[key] = step, snapshot(step), step.counters()
         step, tensors, counters = steps[key]

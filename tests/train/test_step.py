@@ -50,7 +50,7 @@ def test_twenty_steps_give_pathways_losses(fused):
 
     losses = [step(batch, number, 1e-3).loss for number, batch in enumerate(batches, 1)]
 
-    assert set(step.model.backends().values()) == {"native" if fused else "plain"}
+    assert set(step.model.implementations().values()) == {"native" if fused else "plain"}
     np.testing.assert_allclose(losses, EXPECTED["train.loss"], rtol=0, atol=1e-4)
 
 

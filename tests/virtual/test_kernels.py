@@ -17,13 +17,13 @@ from dragon_ms import runtime
 from dragon_ms.config import parse_config
 from dragon_ms.config.training.run import ContextSettings
 from dragon_ms.model.init import initial_weights
+from dragon_ms.ops.backends import new_backend
 from dragon_ms.ops.backends.ascend import runner, trial
 from dragon_ms.ops.backends.ascend.autotune import Untried
 from dragon_ms.ops.backends.ascend.calls import Call
 from dragon_ms.ops.backends.ascend.cases import worst_error
 from dragon_ms.ops.bdh.encode import EncodeSpec
 from dragon_ms.ops.bdh.linear_attention import LinearAttentionSpec
-from dragon_ms.ops.dispatch import Backends
 from tests.train.tiny import JOB, tiny_config
 from tests.virtual.machines import on_npu
 
@@ -34,12 +34,12 @@ KERNELS = ("encode", "linear_attention", "gate_decode")
 TOKENS = np.random.default_rng(0).integers(32, size=(3, 9))
 
 
-def logits_of(backends, **keys):
+def logits_of(backend, **keys):
     from dragon_ms.model import new_model
 
-    model = new_model(tiny_config(vocab_size=32, **keys).model_settings, backends=backends)
+    model = new_model(tiny_config(vocab_size=32, **keys).model_settings, backend=backend)
     model.load_weights(initial_weights(model.settings, 0))
-    return model(TOKENS)[0].asnumpy(), {name for name, form in model.backends().items() if form == "triton"}
+    return model(TOKENS)[0].asnumpy(), {name for name, form in model.implementations().items() if form == "triton"}
 
 
 def a_trial_catches_a_kernel_that_is_wrong_only_away_from_the_jobs_own_shape(patch):
@@ -74,9 +74,9 @@ def kernels_and_plain_forms_mix_although_their_x_differs_in_type(patch):
         def objection(self, spec, declined, must_be_faster):
             return None if spec.operator in self.operators else "slower"
 
-    expected, _ = logits_of(Backends(False), compute_dtype="float16")
+    expected, _ = logits_of(new_backend(False), compute_dtype="float16")
     for admitted in {"encode"}, {"linear_attention", "gate_decode"}:
-        logits, kernels = logits_of(Backends("auto", Prefers(admitted)), compute_dtype="float16")
+        logits, kernels = logits_of(new_backend("auto", Prefers(admitted)), compute_dtype="float16")
 
         assert kernels == admitted
         np.testing.assert_allclose(logits, expected, atol=1e-2 * np.abs(expected).max())
@@ -91,14 +91,14 @@ def a_call_too_large_for_a_launch_runs_the_plain_form(patch):
     patch.setattr(binding.logger, "isEnabledFor", lambda level: level == logging.WARNING)
     for memory in "linear_attention", "rwkv8_state_space", "mamba1_selective_scan":
         model = new_model(
-            tiny_config(vocab_size=32, sequence_kernel=memory).model_settings, backends=Backends(True, Untried())
+            tiny_config(vocab_size=32, sequence_kernel=memory).model_settings, backend=new_backend(True, Untried())
         )
         model.load_weights(initial_weights(model.settings, 0))
         with patch.context() as limit:
             limit.setattr(runner, "MAX_PROGRAMS", 0)
             logits = model(TOKENS)[0].asnumpy()
 
-        np.testing.assert_allclose(logits, logits_of(Backends(False), sequence_kernel=memory)[0], atol=1e-6)
+        np.testing.assert_allclose(logits, logits_of(new_backend(False), sequence_kernel=memory)[0], atol=1e-6)
     assert sum("runs its plain form on 3 x 9 tokens" in each.getMessage() for each in warnings) == 9
 
 

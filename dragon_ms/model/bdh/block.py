@@ -14,11 +14,11 @@ from dragon_ms.model.bdh.variants.fanout import FirstNeurons
 from dragon_ms.model.draws import firing_thresholds
 from dragon_ms.model.norm import Norm
 from dragon_ms.model.state import state_specs
+from dragon_ms.ops.backends import Backend
 from dragon_ms.ops.bdh.encode import EncodeSpec
 from dragon_ms.ops.bdh.gate_decode import GateDecodeSpec
 from dragon_ms.ops.core.axes import over
 from dragon_ms.ops.core.dropout import neuron_keys
-from dragon_ms.ops.dispatch import Backends
 
 
 class Block(nn.Cell):
@@ -29,11 +29,11 @@ class Block(nn.Cell):
     Block(u) = Norm(u + Norm(y W))
     """
 
-    def __init__(self, settings: BDHSettings, weights: Mapping[str, Parameter], backends: Backends, index: int) -> None:
+    def __init__(self, settings: BDHSettings, weights: Mapping[str, Parameter], backend: Backend, index: int) -> None:
         super().__init__()
         self.settings = own = settings.of_layer(index)
         heads, width, neurons, dtype = own.n_head, own.n_embd, own.latent_per_head, own.compute_dtype
-        build = partial(build_operator, settings.quant, weights, backends)
+        build = partial(build_operator, settings.quant, weights, backend)
         x_threshold, gate_threshold = firing_thresholds(settings)
         memory = cell_of(settings)
         self.encoder, self.encoder_v, self.decoder = weights["encoder"], weights["encoder_v"], weights["decoder"]
@@ -42,7 +42,7 @@ class Block(nn.Cell):
         self.encode = build(
             EncodeSpec(heads=heads, width=width, neurons=neurons, threshold=x_threshold, compute_dtype=dtype)
         )
-        self.memory = adapt_memory(own, memory(own, weights, backends), state_specs(own))
+        self.memory = adapt_memory(own, memory(own, weights, backend), state_specs(own))
         self.memory_reads_dense_x = memory.reads_dense_x
         self.gate_decode = build(
             GateDecodeSpec(
@@ -56,8 +56,8 @@ class Block(nn.Cell):
             )
         )
         self.neuron_keys = Tensor(neuron_keys(index, heads, neurons))
-        self.norm_read = Norm(settings, weights, backends, "_bsd" if memory.shared_read else "hbsd")
-        self.norm = Norm(settings, weights, backends, "bsd")
+        self.norm_read = Norm(settings, weights, backend, "_bsd" if memory.shared_read else "hbsd")
+        self.norm = Norm(settings, weights, backend, "bsd")
         self.add = over(ops.Add(), "bsd", "bsd")
 
     def matrices(self) -> tuple[Tensor, Tensor, Tensor]:

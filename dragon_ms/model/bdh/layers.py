@@ -11,22 +11,20 @@ from dragon_ms.model.bdh.connectors.mhc import HyperConnectedLayer
 from dragon_ms.model.bdh.variants.clocked_memory import ClockedLayer
 from dragon_ms.model.bdh.variants.summary_memory import SummaryLayer
 from dragon_ms.model.bdh.variants.y_recurrence import RecurrentBlock
-from dragon_ms.ops.dispatch import Backends
+from dragon_ms.ops.backends import Backend
 
 
 def build_layer(
-    settings: BDHSettings, weights: Mapping[str, Parameter], backends: Backends, index: int, whole_history: bool
+    settings: BDHSettings, weights: Mapping[str, Parameter], backend: Backend, index: int, whole_history: bool
 ) -> nn.Cell:
     """A Cell that is called like a Block. For the plain model it is one."""
-    layer = (RecurrentBlock if settings.has("y_neuron_recurrence", index) else Block)(
-        settings, weights, backends, index
-    )
+    layer = (RecurrentBlock if settings.has("y_neuron_recurrence", index) else Block)(settings, weights, backend, index)
     if settings.has("clocked_slow_memory", index):
         layer = ClockedLayer(layer, settings, index)
     if settings.has("summary_memory", index):
         layer = SummaryLayer(layer, settings, index)
     if settings.has("mhc", index):
-        return HyperConnectedLayer(layer, settings, weights, backends, index)
+        return HyperConnectedLayer(layer, settings, weights, backend, index)
     if settings.residual_connector in ("attention_residual", "block_attention_residual"):
-        return AttentionResidualLayer(layer, settings, weights, backends, index, whole_history)
+        return AttentionResidualLayer(layer, settings, weights, backend, index, whole_history)
     return layer

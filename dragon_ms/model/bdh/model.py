@@ -16,7 +16,7 @@ from dragon_ms.model.language_model import LanguageModel
 from dragon_ms.model.state import State
 from dragon_ms.model.stepper import Stepper
 from dragon_ms.model.weights import weight_specs
-from dragon_ms.ops.dispatch import Backends
+from dragon_ms.ops.backends import Backend
 
 UNSHARED = ("embed", "lm_head")  # every other weight serves all layers
 
@@ -32,22 +32,22 @@ class BDH(LanguageModel):
         self,
         settings: BDHSettings,
         stage_of_layer: Sequence[int] | None = None,
-        backends: Backends | None = None,
+        backend: Backend | None = None,
         whole_history: bool = False,
     ) -> None:
-        super().__init__(settings, backends)
+        super().__init__(settings, backend)
         stages, specs = stage_of_layer or [0] * settings.n_layer, weight_specs(settings)
         shared = {name: spec for name, spec in specs.items() if name not in UNSHARED}
         self.shared_weights, self.connector_weights = tuple(shared), tuple(connectors.weights(settings))
         self.has_connector = settings.residual_connector != "vanilla"
         copies = [self.new_weights(shared if stage else specs) for stage in range(max(stages) + 1)]
         self.stage_weights = dict(enumerate(copies))
-        self.embedding = Embedding(settings, copies[0], self.operators)
+        self.embedding = Embedding(settings, copies[0], self.backend)
         self.blocks = nn.CellList(
-            [build_layer(settings, copies[s], self.operators, i, whole_history) for i, s in enumerate(stages)]
+            [build_layer(settings, copies[s], self.backend, i, whole_history) for i, s in enumerate(stages)]
         )
         self.fast_steps = FastSteps(settings.fast_steps) if settings.fast_steps > 1 else None
-        self.head = Head(settings, copies[0], self.operators)
+        self.head = Head(settings, copies[0], self.backend)
         for stage, weights in enumerate(copies):
             for name, parameter in weights.items():
                 parameter.name = f"stage{stage}.{name}" if stage else name
@@ -61,7 +61,7 @@ class BDH(LanguageModel):
         return "b___" if has_streams else super().stream_axes(border)
 
     def new_stepper(self, state: State) -> Stepper:
-        if self.settings.variants or not runs_natively(self.backends()):
+        if self.settings.variants or not runs_natively(self.implementations()):
             return super().new_stepper(state)
         return NativeStepper(self.settings, {name: value.asnumpy() for name, value in self.weights().items()}, state)
 

@@ -26,9 +26,9 @@ def transposed(matrices: NDArray[np.float32]) -> NDArray[np.float32]:
     return result
 
 
-def runs_natively(backends: Mapping[str, str]) -> bool:
+def runs_natively(implementations: Mapping[str, str]) -> bool:
     """Whether a model with these forms of its operators is on the C++ ones that the fused step stands in for."""
-    return all(backends.get(operator) == "native" for operator in ("encode", "linear_attention", "gate_decode"))
+    return all(implementations.get(operator) == "native" for operator in ("encode", "linear_attention", "gate_decode"))
 
 
 class NativeStepper:

@@ -12,19 +12,19 @@ from dragon_ms.model.language_model import LanguageModel
 from dragon_ms.model.transformer.attention import Attention
 from dragon_ms.model.transformer.spec import layer_prefix, layer_weights
 from dragon_ms.model.weights import weight_specs
+from dragon_ms.ops.backends import Backend
 from dragon_ms.ops.common.norm import NormSpec
 from dragon_ms.ops.core.axes import over
 from dragon_ms.ops.core.product import Product
-from dragon_ms.ops.dispatch import Backends
 
 Weights = Mapping[str, Parameter]
 
 
 class RmsNorm(nn.Cell):
-    def __init__(self, settings: TransformerSettings, gain: Parameter, backends: Backends) -> None:
+    def __init__(self, settings: TransformerSettings, gain: Parameter, backend: Backend) -> None:
         super().__init__()
         self.gain, self.no_shift = gain, ops.zeros(settings.n_embd, ms.float32)
-        self.normalise = backends.build(NormSpec(axes="bsd", centred=False, eps=settings.rms_norm_eps))
+        self.normalise = backend.build(NormSpec(axes="bsd", centred=False, eps=settings.rms_norm_eps))
 
     def construct(self, z: Tensor) -> Tensor:
         return self.normalise(z, self.gain, self.no_shift)
@@ -50,10 +50,10 @@ class FeedForward(nn.Cell):
 class Layer(nn.Cell):
     """Takes what a BDH layer takes. It has no dropout, and no density to report."""
 
-    def __init__(self, settings: TransformerSettings, weights: Weights, backends: Backends) -> None:
+    def __init__(self, settings: TransformerSettings, weights: Weights, backend: Backend) -> None:
         super().__init__()
-        self.attention_norm = RmsNorm(settings, weights["attention_norm"], backends)
-        self.mlp_norm = RmsNorm(settings, weights["mlp_norm"], backends)
+        self.attention_norm = RmsNorm(settings, weights["attention_norm"], backend)
+        self.mlp_norm = RmsNorm(settings, weights["mlp_norm"], backend)
         self.attention, self.mlp = Attention(settings, weights), FeedForward(settings, weights)
         self.add = over(ops.Add(), "bsd", "bsd")
 
@@ -82,9 +82,9 @@ class Embedding(nn.Cell):
 
 
 class NormedHead(nn.Cell):
-    def __init__(self, settings: TransformerSettings, weights: Weights, backends: Backends) -> None:
+    def __init__(self, settings: TransformerSettings, weights: Weights, backend: Backend) -> None:
         super().__init__()
-        self.norm, self.head = RmsNorm(settings, weights["final_norm"], backends), Head(settings, weights, backends)
+        self.norm, self.head = RmsNorm(settings, weights["final_norm"], backend), Head(settings, weights, backend)
 
     def logits(self, z: Tensor) -> Tensor:
         return self.head.logits(self.norm(z))
@@ -102,17 +102,17 @@ class Transformer(LanguageModel):
         self,
         settings: TransformerSettings,
         stage_of_layer: Sequence[int] | None = None,
-        backends: Backends | None = None,
+        backend: Backend | None = None,
     ) -> None:
-        super().__init__(settings, backends)
+        super().__init__(settings, backend)
         weights = self.new_weights(weight_specs(settings))
         layers = [
             {name: weights[layer_prefix(index) + name] for name in layer_weights(settings)}
             for index in range(settings.n_layer)
         ]
         self.embedding = Embedding(weights["embed"])
-        self.blocks = nn.CellList([Layer(settings, layer, self.operators) for layer in layers])
-        self.head = NormedHead(settings, weights, self.operators)
+        self.blocks = nn.CellList([Layer(settings, layer, self.backend) for layer in layers])
+        self.head = NormedHead(settings, weights, self.backend)
         self.stage_weights = {0: weights}
         self.stage_of_weight = {
             layer_prefix(index) + name: stage for index, stage in enumerate(stage_of_layer or ()) for name in layers[0]

@@ -8,7 +8,7 @@ from dragon_ms.config.training.run import ContextSettings
 from dragon_ms.config.training.transfer import InitTransfer
 from dragon_ms.model.flops import training_flops_per_token
 from dragon_ms.model.weights import parameter_count
-from dragon_ms.ops.dispatch import Backends
+from dragon_ms.ops.backends import Backend
 from dragon_ms.parallel.layout import Layout
 from dragon_ms.runtime import device_of
 from dragon_ms.train.setup.job import Job
@@ -17,7 +17,7 @@ from dragon_ms.train.setup.start import Start
 logger = logging.getLogger(__name__)
 
 
-def log_summary(job: Job, operators: Backends) -> None:
+def log_summary(job: Job, operators: Backend) -> None:
     config, data, start, total_steps = job.config, job.data, job.start, job.total_steps
     settings, rows = config.training_model_settings, config.global_batch_size
     flops = training_flops_per_token(settings, config.kernel_block_size)
@@ -45,7 +45,7 @@ def _accelerator(context: ContextSettings) -> list[str]:
     return [f"Chip: {device}, with {device.free_bytes / 2**30:.1f} GiB free{limit}"]
 
 
-def _slower_forms(operators: Backends) -> list[str]:
+def _slower_forms(operators: Backend) -> list[str]:
     names_by_reason = defaultdict(list)
     for name, reason in operators.declined.items():
         names_by_reason[reason].append(name)

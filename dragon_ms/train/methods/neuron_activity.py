@@ -10,8 +10,9 @@ from dragon_ms.config import BDHSettings
 from dragon_ms.data import Batch
 from dragon_ms.inference.scoring import Scorer
 from dragon_ms.model.bdh.model import BDH
+from dragon_ms.ops.backends import Backend
 from dragon_ms.ops.bdh.gate_decode import GateDecodeSpec
-from dragon_ms.ops.dispatch import Backends, OperatorSpec
+from dragon_ms.ops.core.spec import OperatorSpec
 
 
 class _RecordingGate(nn.Cell):
@@ -30,7 +31,7 @@ class _RecordingGate(nn.Cell):
         return y
 
 
-class _RecordingBackends(Backends):
+class _RecordingBackend(Backend):
     def __init__(self, centre: Parameter, sums: Parameter) -> None:
         super().__init__(fused_kernels=False)
         self._centre, self._sums = centre, sums
@@ -50,7 +51,7 @@ class ActivityMeter:
         features = settings.latent_per_head
         self._centre = Parameter(Tensor(np.zeros(features, np.float32)), "activity_centre", requires_grad=False)
         self._sums = Parameter(Tensor(np.zeros((3, features), np.float32)), "activity_sums", requires_grad=False)
-        self._twin = BDH(settings, backends=_RecordingBackends(self._centre, self._sums))
+        self._twin = BDH(settings, backend=_RecordingBackend(self._centre, self._sums))
         self._read = Scorer(self._twin, 1, chunk_size)
 
     def __call__(self, weights: Mapping[str, np.ndarray], batch: Batch, centre: np.ndarray) -> np.ndarray | None:

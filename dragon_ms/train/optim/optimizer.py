@@ -67,8 +67,8 @@ class Optimizer(nn.Cell):
         self.by_muon = tuple(name in targets for name in self.names)
         self.max_norm = config.runner_wrapper.max_grad_norm if config.runner_wrapper.use_clip_grad else None
         self.max_value = self._settings.grad_clip_value
-        self.norm, self.whole = GlobalNorm(model.operators.build(SumOfSquaresSpec())), WholeWeights()
-        self.adamw, self.momentum = model.operators.build(AdamwSpec()), Momentum(self._settings.muon)
+        self.norm, self.whole = GlobalNorm(model.backend.build(SumOfSquaresSpec())), WholeWeights()
+        self.adamw, self.momentum = model.backend.build(AdamwSpec()), Momentum(self._settings.muon)
 
         self._rates = Rates(0, 0)
         self.multipliers = Parameter(self._multipliers(), "adam_multipliers", requires_grad=False)

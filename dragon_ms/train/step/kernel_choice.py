@@ -6,10 +6,10 @@ from typing import Any
 from dragon_ms.checkpoint import Checkpoint
 from dragon_ms.config import Config
 from dragon_ms.model import new_model
+from dragon_ms.ops.backends import Backend, form_class, new_backend
 from dragon_ms.ops.backends.ascend.autotune import Autotuner
 from dragon_ms.ops.backends.ascend.calls import Call, Piece
 from dragon_ms.ops.backends.ascend.toolchain import own_device
-from dragon_ms.ops.dispatch import Backends, form_class
 from dragon_ms.parallel import World
 from dragon_ms.parallel.layout import Layout
 from dragon_ms.run_folder.paths import log_file
@@ -34,23 +34,23 @@ def job_piece(config: Config) -> Piece:
 
 def job_calls(config: Config) -> list[Call]:
     """What one rank would ask of the kernels."""
-    settings, backends, piece = config.training_model_settings, Backends(fused_kernels=False), job_piece(config)
-    new_model(settings.replace(vocab_size=settings.vocab_size or 256), backends=backends)  # no kernel sees it
-    return [piece.call(spec) for spec in backends.specs if form_class(spec, "triton")]
+    settings, backend, piece = config.training_model_settings, new_backend(fused_kernels=False), job_piece(config)
+    new_model(settings.replace(vocab_size=settings.vocab_size or 256), backend=backend)  # no kernel sees it
+    return [piece.call(spec) for spec in backend.specs if form_class(spec, "triton")]
 
 
-def job_backends(config: Config, world: World, resumed: Checkpoint | None = None, races: bool = True) -> Backends:
+def job_backend(config: Config, world: World, resumed: Checkpoint | None = None, races: bool = True) -> Backend:
     """On Ascend the first rank of each host tries the kernels: its ranks share their software, and its cores."""
     fused_kernels = config.model_settings.fused_kernels
     if config.context.device_target != "Ascend":
-        return Backends(fused_kernels)
+        return new_backend(fused_kernels)
     kept = resumed.meta.get(RECORD_KEY, ()) if resumed else ()
     logs = None if config.run_mode == "eval" else log_file(config.output_dir, world.rank).parent  # it writes no files
     tries = world.gather(platform.node()).index(platform.node()) == world.rank
     autotuner = Autotuner(own_device(config.context), job_piece(config), world.gather, kept, logs, tries, races)
-    return Backends(fused_kernels, autotuner)
+    return new_backend(fused_kernels, autotuner)
 
 
-def record_of(backends: Backends) -> dict[str, Any]:
+def record_of(backend: Backend) -> dict[str, Any]:
     """What the manifest and each checkpoint add."""
-    return {RECORD_KEY: backends.autotuner.record()} if isinstance(backends.autotuner, Autotuner) else {}
+    return {RECORD_KEY: backend.autotuner.record()} if isinstance(backend.autotuner, Autotuner) else {}

@@ -61,7 +61,7 @@ class PartitionedStep(TrainStep):
         self._partitioner = Partitioner(config, layout, self._world.rank)
         self._state_axes = [spec.axes for spec in self._state.specs.values()]
         self._partitioner.expect(len(self._blank_piece()), self._state_axes)
-        self.model = partitioned_model(self._settings, layout, config.parallel.pipeline_config, self._backends)
+        self.model = partitioned_model(self._settings, layout, config.parallel.pipeline_config, self._backend)
         elsewhere = {"embed": stage > 0, **dict.fromkeys(self.model.head_weights, stage < layout.stages - 1)}
         weights = self.model.weights_of_stage(stage)
         self._weights = {name: weight for name, weight in weights.items() if not elsewhere.get(name)}

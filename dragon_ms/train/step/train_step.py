@@ -14,8 +14,8 @@ from dragon_ms.config import Architecture, Config
 from dragon_ms.inference.scoring import LOSS_COLUMNS, Batch, FlatState, Scorer, spans
 from dragon_ms.model.loss import LanguageLoss
 from dragon_ms.model.state import named_state_specs
+from dragon_ms.ops.backends import Backend
 from dragon_ms.ops.core.dropout import token_keys
-from dragon_ms.ops.dispatch import Backends
 from dragon_ms.parallel import World
 from dragon_ms.parallel.layout import Layout
 from dragon_ms.parallel.model import replicated_model
@@ -54,8 +54,8 @@ class TrainStep:
     This class trains in one process. `make_step` picks the one that a job's layout needs.
     """
 
-    def __init__(self, config: Config, settings: Architecture, world: World, backends: Backends | None = None) -> None:
-        self._config, self._settings, self._world, self._backends = config, settings, world, backends
+    def __init__(self, config: Config, settings: Architecture, world: World, backend: Backend | None = None) -> None:
+        self._config, self._settings, self._world, self._backend = config, settings, world, backend
         self.layout = Layout.from_config(config.with_model(settings), world.size)
         self._place = self.layout.place(world.rank)
         own_rows = config.global_batch_size // self.layout.data
@@ -80,7 +80,7 @@ class TrainStep:
         self._scalars = self._graph.scalars
 
     def _build(self) -> None:
-        self.model = replicated_model(self._settings, self.layout, self._backends)
+        self.model = replicated_model(self._settings, self.layout, self._backend)
         self._weights = self.model.weights()
         self._optimizer = Optimizer(self.model, self._weights, self._config)
         self._graph = self._make_graph()
@@ -156,7 +156,7 @@ class TrainStep:
         return [np.ascontiguousarray(array[rows, tokens]) for array in arrays]
 
     def _run_piece(self, inputs: Sequence[Tensor], is_last: bool) -> PieceResult:
-        with compile_cache(self._config, self.model.backends(), self._graph, inputs):
+        with compile_cache(self._config, self.model.implementations(), self._graph, inputs):
             (loss, density, state), norm = self._graph(*inputs)
         return PieceResult(loss, density, state, norm)
 
@@ -239,8 +239,8 @@ def step_class(world: World) -> type[TrainStep]:
     return PartitionedStep if world.partitioned else ReplicaStep
 
 
-def make_step(config: Config, settings: Architecture, world: World, backends: Backends | None = None) -> TrainStep:
-    step = step_class(world)(config, settings, world, backends)
+def make_step(config: Config, settings: Architecture, world: World, backend: Backend | None = None) -> TrainStep:
+    step = step_class(world)(config, settings, world, backend)
     if config.runner_config.sink_mode and config.run_mode != "eval":
         step.sink()
     step.allocate()

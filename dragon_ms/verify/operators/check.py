@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 from mindspore import Tensor, nn
 
-from dragon_ms.ops.core.form import OutputsAndGradients
+from dragon_ms.ops.backends import Backend
+from dragon_ms.ops.core.implementation import OutputsAndGradients
 from dragon_ms.ops.core.reference import Array, relative_error
-from dragon_ms.ops.dispatch import Backends, OperatorSpec
+from dragon_ms.ops.core.spec import OperatorSpec
 
 TOLERANCE = 2e-5  # of the largest expected value, in float32
 
@@ -31,8 +32,8 @@ class Check:
     spec: OperatorSpec
     arguments: tuple[Array, ...]
 
-    def cell(self, backends: Backends) -> nn.Cell:
-        return backends.build(self.spec)
+    def cell(self, backend: Backend) -> nn.Cell:
+        return backend.build(self.spec)
 
     def reference(self, function: str) -> Callable[..., Any]:
         return getattr(importlib.import_module(f"{type(self.spec).__module__}.reference"), function)
@@ -43,7 +44,7 @@ class Check:
     def backward(self, *arguments_and_d_outputs: Array) -> Any:
         return self.reference("backward")(self.spec, *arguments_and_d_outputs)
 
-    def errors(self, backends: Backends) -> tuple[float, float]:
+    def errors(self, backend: Backend) -> tuple[float, float]:
         """The worst relative error among the outputs, and among the gradients."""
         rng = np.random.default_rng(0)
         outputs = as_tuple(self.forward(*widened(self.arguments)))
@@ -51,7 +52,7 @@ class Check:
         gradients = as_tuple(self.backward(*widened(self.arguments + d_outputs)))
 
         seeds = tuple(map(Tensor, d_outputs))
-        our_outputs, our_gradients = OutputsAndGradients(self.cell(backends))(
+        our_outputs, our_gradients = OutputsAndGradients(self.cell(backend))(
             seeds if len(seeds) > 1 else seeds[0], *map(Tensor, self.arguments)
         )
         real = [ours for ours, given in zip(our_gradients, self.arguments, strict=True) if given.dtype.kind == "f"]

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from mindspore import Parameter, Tensor, nn, ops
 
+from dragon_ms.ops.backends import Backend
 from dragon_ms.ops.bdh.encode import EncodeSpec
 from dragon_ms.ops.bdh.encode import reference as encode
 from dragon_ms.ops.bdh.gate_decode import GateDecodeSpec
@@ -20,7 +21,6 @@ from dragon_ms.ops.common.norm import NormSpec
 from dragon_ms.ops.common.sum_of_squares import SumOfSquaresSpec
 from dragon_ms.ops.core import dropout
 from dragon_ms.ops.core.reference import Array
-from dragon_ms.ops.dispatch import Backends
 from dragon_ms.verify.operators.check import Check, widened, worst_error
 
 HEADS, ROWS, WIDTH, NEURONS = 2, 3, 21, 150
@@ -29,18 +29,18 @@ ENCODE = EncodeSpec(**SIZES, threshold=0.6)
 
 
 class Encoding(nn.Cell):
-    def __init__(self, backends: Backends) -> None:
+    def __init__(self, backend: Backend) -> None:
         super().__init__()
-        self.encode = backends.build(ENCODE)
+        self.encode = backend.build(ENCODE)
 
     def construct(self, u: Tensor, encoder: Tensor) -> Tensor:
         return self.encode.dense(self.encode(u, encoder)[0], u)
 
 
 class Attending(Encoding):
-    def __init__(self, backends: Backends, spec: LinearAttentionSpec, frequencies: Array) -> None:
-        super().__init__(backends)
-        self.attend, self.frequencies = backends.build(spec), Tensor(frequencies)
+    def __init__(self, backend: Backend, spec: LinearAttentionSpec, frequencies: Array) -> None:
+        super().__init__(backend)
+        self.attend, self.frequencies = backend.build(spec), Tensor(frequencies)
 
     def construct(self, u: Tensor, encoder: Tensor, *rest: Tensor) -> Any:
         carried = len(rest) > 3
@@ -50,18 +50,18 @@ class Attending(Encoding):
 
 
 class Gating(Encoding):
-    def __init__(self, backends: Backends, spec: GateDecodeSpec) -> None:
-        super().__init__(backends)
-        self.gate_decode = backends.build(spec)
+    def __init__(self, backend: Backend, spec: GateDecodeSpec) -> None:
+        super().__init__(backend)
+        self.gate_decode = backend.build(spec)
 
     def construct(self, u: Tensor, encoder: Tensor, *rest: Tensor) -> Tensor:
         return self.gate_decode(self.encode(u, encoder)[1], *rest)[0]
 
 
 class Packing(Encoding):
-    def __init__(self, backends: Backends) -> None:
-        super().__init__(backends)
-        self.pack = backends.build(PackSpec())
+    def __init__(self, backend: Backend) -> None:
+        super().__init__(backend)
+        self.pack = backend.build(PackSpec())
 
     def construct(self, u: Tensor, x: Tensor) -> Tensor:
         return self.encode.dense(self.pack(ops.relu(x))[0], u)
@@ -70,8 +70,8 @@ class Packing(Encoding):
 class PackCheck(Check):
     """Its arguments are u, which only gives the number of tokens, and x before its ReLU."""
 
-    def cell(self, backends: Backends) -> nn.Cell:
-        return Packing(backends)
+    def cell(self, backend: Backend) -> nn.Cell:
+        return Packing(backend)
 
     def forward(self, *arguments: Array) -> Any:
         return super().forward(arguments[1].clip(0))
@@ -81,15 +81,15 @@ class PackCheck(Check):
 
 
 class EncodeCheck(Check):
-    def cell(self, backends: Backends) -> nn.Cell:
-        return Encoding(backends)
+    def cell(self, backend: Backend) -> nn.Cell:
+        return Encoding(backend)
 
 
 class GateCheck(Check):
     spec: GateDecodeSpec
 
-    def cell(self, backends: Backends) -> nn.Cell:
-        return Gating(backends, self.spec)
+    def cell(self, backend: Backend) -> nn.Cell:
+        return Gating(backend, self.spec)
 
     def forward(self, *arguments: Array) -> Any:
         return super().forward(encode.forward(ENCODE, *arguments[:2]), *arguments[2:])
@@ -112,8 +112,8 @@ class AttentionCheck(Check):
         """What the reference is given in place of a state, and of its gradient, where the call has none."""
         return () if len(self.arguments) > 5 else (np.zeros((ROWS, HEADS, self.spec.features, WIDTH)),)
 
-    def cell(self, backends: Backends) -> nn.Cell:
-        return Attending(backends, self.spec, self.frequencies)
+    def cell(self, backend: Backend) -> nn.Cell:
+        return Attending(backend, self.spec, self.frequencies)
 
     def forward(self, *arguments: Array) -> Any:
         u, encoder, *rest = arguments
@@ -139,16 +139,16 @@ class Updating(nn.Cell):
 
 
 class AdamwCheck(Check):
-    def errors(self, backends: Backends) -> tuple[float, float]:
-        cell = Updating(self.cell(backends), *self.arguments[:3])
+    def errors(self, backend: Backend) -> tuple[float, float]:
+        cell = Updating(self.cell(backend), *self.arguments[:3])
         cell(*map(Tensor, self.arguments[3:])).asnumpy()
         expected = self.reference("forward")(*widened(self.arguments))
         return worst_error((cell.weight, cell.mean, cell.square), expected), 0.0
 
 
 class SumCheck(Check):
-    def errors(self, backends: Backends) -> tuple[float, float]:
-        total = self.cell(backends)(*map(Tensor, self.arguments))
+    def errors(self, backend: Backend) -> tuple[float, float]:
+        total = self.cell(backend)(*map(Tensor, self.arguments))
         return worst_error([total], [self.reference("forward")(*widened(self.arguments))]), 0.0
 
 

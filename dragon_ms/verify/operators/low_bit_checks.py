@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from mindspore import Tensor, nn
 
+from dragon_ms.ops.backends import Backend
 from dragon_ms.ops.core import dropout
 from dragon_ms.ops.core.reference import Array
-from dragon_ms.ops.dispatch import Backends
 from dragon_ms.ops.low_bit.common import FLOAT_BITS, Formats
 from dragon_ms.ops.low_bit.common.quantisers import weight_scale
 from dragon_ms.ops.low_bit.encode import LowBitEncodeSpec
@@ -23,9 +23,9 @@ INTEGER_INT8 = Formats(8, 127, 127, integer=True)
 
 
 class Chain(nn.Cell):
-    def __init__(self, backends: Backends, check: "LowBitCheck") -> None:
+    def __init__(self, backend: Backend, check: "LowBitCheck") -> None:
         super().__init__()
-        self.encode, self.gate_decode = backends.build(check.encode), backends.build(check.spec)
+        self.encode, self.gate_decode = backend.build(check.encode), backend.build(check.spec)
         self.scale, self.gate_scale, self.decoder_scale = map(Tensor, check.scales)
 
     def construct(
@@ -46,8 +46,8 @@ class LowBitCheck(Check):
     encode: LowBitEncodeSpec
     scales: tuple[Array, ...]
 
-    def cell(self, backends: Backends) -> nn.Cell:
-        return Chain(backends, self)
+    def cell(self, backend: Backend) -> nn.Cell:
+        return Chain(backend, self)
 
     def forward(self, *arguments: Array) -> Any:
         x = encode.forward(self.encode, arguments[0], arguments[1], self.scales[0])
@@ -61,8 +61,8 @@ class LowBitCheck(Check):
 
 
 class ScaleCheck(Check):
-    def errors(self, backends: Backends) -> tuple[float, float]:
-        scale = self.cell(backends)(*map(Tensor, self.arguments))
+    def errors(self, backend: Backend) -> tuple[float, float]:
+        scale = self.cell(backend)(*map(Tensor, self.arguments))
         return worst_error([scale], [self.forward(*widened(self.arguments))]), 0.0
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from dragon_ms.ops.dispatch import Backends
+from dragon_ms.ops.backends import new_backend
 from dragon_ms.verify.operators import layer_checks, low_bit_checks, state_space_checks
 from dragon_ms.verify.operators.check import TOLERANCE, Check
 
@@ -29,9 +29,9 @@ def all_checks() -> list[Check]:
 
 
 def run_check(check: Check, fused_kernels: bool | str = "auto") -> Result:
-    backends = Backends(fused_kernels)
-    errors = check.errors(backends)
-    return Result(check, backends.chosen[check.spec.operator], *errors)
+    backend = new_backend(fused_kernels)
+    errors = check.errors(backend)
+    return Result(check, backend.chosen[check.spec.operator], *errors)
 
 
 def run_all() -> Iterator[Result]:

@@ -5,9 +5,10 @@ from typing import Any
 import numpy as np
 from mindspore import Tensor, nn, ops
 
+from dragon_ms.ops.backends import Backend
 from dragon_ms.ops.bdh.encode import EncodeSpec
 from dragon_ms.ops.core.reference import Array
-from dragon_ms.ops.dispatch import Backends, OperatorSpec
+from dragon_ms.ops.core.spec import OperatorSpec
 from dragon_ms.ops.ssm.normalized_attention import NormalizedAttentionSpec
 from dragon_ms.verify.operators import state_space_samples as samples
 from dragon_ms.verify.operators.check import Check
@@ -16,12 +17,12 @@ from dragon_ms.verify.operators.check import Check
 class BehindEncode(nn.Cell):
     """Hands an operator x in the form's own representation, through an encoder that only picks each head's columns."""
 
-    def __init__(self, backends: Backends, spec: NormalizedAttentionSpec) -> None:
+    def __init__(self, backend: Backend, spec: NormalizedAttentionSpec) -> None:
         super().__init__()
         total = spec.heads * spec.neurons
-        self.encode = backends.build(EncodeSpec(heads=spec.heads, width=total, neurons=spec.neurons))
+        self.encode = backend.build(EncodeSpec(heads=spec.heads, width=total, neurons=spec.neurons))
         self.picks = Tensor(np.eye(total, dtype=np.float32).reshape(total, spec.heads, -1).swapaxes(0, 1).copy())
-        self.attend = backends.build(spec)
+        self.attend = backend.build(spec)
 
     def construct(self, x: Tensor, *rest: Tensor) -> Any:
         columns = ops.transpose(x, (1, 2, 0, 3)).reshape(x.shape[1], x.shape[2], -1)
@@ -31,8 +32,8 @@ class BehindEncode(nn.Cell):
 class FiringCheck(Check):
     spec: NormalizedAttentionSpec
 
-    def cell(self, backends: Backends) -> nn.Cell:
-        return BehindEncode(backends, self.spec)
+    def cell(self, backend: Backend) -> nn.Cell:
+        return BehindEncode(backend, self.spec)
 
     def backward(self, *arguments_and_d_outputs: Array) -> Any:
         d_x, *others = super().backward(*arguments_and_d_outputs)

@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 
 from dragon_ms.ops.core.reference import Array
-from dragon_ms.ops.dispatch import OperatorSpec
+from dragon_ms.ops.core.spec import OperatorSpec
 from dragon_ms.ops.ssm.causal_conv import CausalConvSpec
 from dragon_ms.ops.ssm.decayed_attention import DecayedAttentionSpec
 from dragon_ms.ops.ssm.gated_norm import GatedNormSpec

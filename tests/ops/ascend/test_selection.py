@@ -13,12 +13,12 @@ import pytest
 from dragon_ms import runtime
 from dragon_ms.config.training.run import ContextSettings
 from dragon_ms.errors import ConfigError
+from dragon_ms.ops.backends import new_backend
 from dragon_ms.ops.backends.ascend import toolchain, trial
 from dragon_ms.ops.backends.ascend.autotune import Autotuner
 from dragon_ms.ops.backends.ascend.calls import Call, Piece
 from dragon_ms.ops.backends.ascend.trial import Outcome
 from dragon_ms.ops.bdh.encode import EncodeSpec
-from dragon_ms.ops.dispatch import Backends
 from dragon_ms.ops.ssm.normalized_attention import NormalizedAttentionSpec
 from dragon_ms.train.step.kernel_choice import job_piece
 from tests.train.tiny import tiny_config
@@ -188,16 +188,16 @@ def test_a_device_needs_the_mindspore_launcher(packages, versions, advice):
 
 def on_ascend(fused_kernels):
     runtime.configure()
-    backends = Backends(fused_kernels, Autotuner(CPU))
-    backends.fast_form = "triton"
-    return backends
+    backend = new_backend(fused_kernels, Autotuner(CPU))
+    backend.fast_form = "triton"
+    return backend
 
 
 def test_without_triton_auto_falls_back_and_true_says_what_to_install(packages):
-    backends = on_ascend("auto")
+    backend = on_ascend("auto")
 
-    assert type(backends.build(SPEC)).__name__ == "PlainEncode"
-    assert "install triton-ascend" in backends.declined["encode"]
+    assert type(backend.build(SPEC)).__name__ == "PlainEncode"
+    assert "install triton-ascend" in backend.declined["encode"]
     with pytest.raises(ConfigError, match=r"fused_kernels is true.*install triton-ascend"):
         on_ascend(True).build(SPEC)
 

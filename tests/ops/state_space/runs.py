@@ -6,7 +6,7 @@ from functools import cache
 import mindspore as ms
 import numpy as np
 
-from dragon_ms.ops.dispatch import Backends
+from dragon_ms.ops.backends import new_backend
 from dragon_ms.verify.operators.check import TOLERANCE, as_tuple, relative_error, widened
 from dragon_ms.verify.operators.state_space_checks import check_of
 
@@ -29,9 +29,9 @@ class Reference:
 
 class Form:
     def __init__(self, spec, form):
-        backends = Backends(fused_kernels=form == "native")
-        self.cell = check_of("", spec, ()).cell(backends)
-        assert backends.chosen[spec.operator] == form
+        backend = new_backend(fused_kernels=form == "native")
+        self.cell = check_of("", spec, ()).cell(backend)
+        assert backend.chosen[spec.operator] == form
 
     def forward(self, arguments):
         return tuple(result.asnumpy() for result in as_tuple(self.cell(*tensors(arguments))))

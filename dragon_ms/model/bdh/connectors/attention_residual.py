@@ -14,9 +14,9 @@ from dragon_ms.model.bdh.connectors.spec import depth_attention
 from dragon_ms.model.bdh.memories.base import LayerState
 from dragon_ms.model.bdh.row_ops import RowOps, joining
 from dragon_ms.model.norm import Norm
+from dragon_ms.ops.backends import Backend
 from dragon_ms.ops.core.axes import over
 from dragon_ms.ops.core.product import Product
-from dragon_ms.ops.dispatch import Backends
 
 _KEY_EPS = 1e-6
 
@@ -104,7 +104,7 @@ class AttentionResidualLayer(nn.Cell):
         inner: nn.Cell,
         settings: BDHSettings,
         weights: Mapping[str, Parameter],
-        backends: Backends,
+        backend: Backend,
         index: int,
         whole_history: bool,
     ) -> None:
@@ -115,7 +115,7 @@ class AttentionResidualLayer(nn.Cell):
         self.mixer = DepthMixer(settings, weights, index) if settings.has(settings.residual_connector, index) else None
         self.candidates = Regroup(history.candidates(index), self.held)
         self.pass_on = Regroup(after, self.held + entries(index + 1, index + 2))
-        self.norm = Norm(settings, weights, backends, "bsd")
+        self.norm = Norm(settings, weights, backend, "bsd")
         self.add, self.subtract = over(ops.Add(), "bsd", "bsd"), over(ops.Sub(), "bsd", "bsd")
 
     def construct(self, stream: Any, state: LayerState | None, *facts: Tensor) -> tuple[Any, LayerState | None, Tensor]:

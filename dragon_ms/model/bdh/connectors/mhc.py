@@ -12,9 +12,9 @@ from dragon_ms.model.bdh.memories.base import LayerState
 from dragon_ms.model.bdh.row_ops import RowOps
 from dragon_ms.model.bdh.variants.copies import ROWS, Copies
 from dragon_ms.model.norm import Norm
+from dragon_ms.ops.backends import Backend
 from dragon_ms.ops.core.axes import over
 from dragon_ms.ops.core.product import Product
-from dragon_ms.ops.dispatch import Backends
 
 _LEAST_MEAN_SQUARE = 1e-12
 
@@ -128,7 +128,7 @@ class HyperConnectedLayer(nn.Cell):
     """
 
     def __init__(
-        self, inner: nn.Cell, settings: BDHSettings, weights: Mapping[str, Parameter], backends: Backends, index: int
+        self, inner: nn.Cell, settings: BDHSettings, weights: Mapping[str, Parameter], backend: Backend, index: int
     ) -> None:
         super().__init__()
         mhc, layers = settings.mhc, settings.mhc.layers(settings.n_layer)
@@ -138,7 +138,7 @@ class HyperConnectedLayer(nn.Cell):
         self.spread = ops.zeros((mhc.num_streams, settings.n_embd), ms.float32)
         self.first_offsets = weights.get("mhc.stream_bootstrap_bias", self.spread)
         self.dropout = StreamDropout(settings, mhc.dropout, index, mhc.num_streams * settings.n_embd)
-        self.norm = Norm(settings, weights, backends, "b__d")
+        self.norm = Norm(settings, weights, backend, "b__d")
 
     def construct(
         self, z: Tensor, state: LayerState | None, *facts: Tensor

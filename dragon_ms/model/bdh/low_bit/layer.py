@@ -9,9 +9,9 @@ from mindspore import Parameter, Tensor, nn, ops
 
 from dragon_ms.config.model.low_bit import Quant
 from dragon_ms.model.bdh.low_bit.formats import product_formats, quantised_weights, scale_name
+from dragon_ms.ops.backends import Backend
 from dragon_ms.ops.bdh.encode import EncodeSpec
 from dragon_ms.ops.bdh.gate_decode import GateDecodeSpec
-from dragon_ms.ops.dispatch import Backends
 from dragon_ms.ops.low_bit.common import Formats
 from dragon_ms.ops.low_bit.encode import LowBitEncodeSpec
 from dragon_ms.ops.low_bit.gate_decode import LowBitGateDecodeSpec
@@ -23,14 +23,14 @@ Weights = Mapping[str, Parameter]
 class WeightScale(nn.Cell):
     """The scale of a whole weight, also for a layer that uses only some of its neurons. It is measured on each call."""
 
-    def __init__(self, quant: Quant, weights: Weights, backends: Backends, name: str, compute_dtype: str) -> None:
+    def __init__(self, quant: Quant, weights: Weights, backend: Backend, name: str, compute_dtype: str) -> None:
         super().__init__()
         bits = quantised_weights(quant).get(name)
         self.measures = bits is not None and scale_name(name) not in weights
         if bits is not None and self.measures:
             self.weight, axes = weights[name], "hnd" if name == "decoder" else "hdn"
             spec = LowBitScaleSpec(axes=axes, shape=self.weight.shape, bits=bits, compute_dtype=compute_dtype)
-            self.measure = backends.build(spec)
+            self.measure = backend.build(spec)
         else:
             self.known = weights.get(scale_name(name), ops.ones(1, ms.float32))
 
@@ -39,10 +39,10 @@ class WeightScale(nn.Cell):
 
 
 class LowBitEncode(nn.Cell):
-    def __init__(self, quant: Quant, weights: Weights, backends: Backends, spec: EncodeSpec) -> None:
+    def __init__(self, quant: Quant, weights: Weights, backend: Backend, spec: EncodeSpec) -> None:
         super().__init__()
-        self.scale = WeightScale(quant, weights, backends, "encoder", spec.compute_dtype)
-        self.encode = backends.build(LowBitEncodeSpec(**asdict(spec), formats=_formats(quant, weights)["encoder"]))
+        self.scale = WeightScale(quant, weights, backend, "encoder", spec.compute_dtype)
+        self.encode = backend.build(LowBitEncodeSpec(**asdict(spec), formats=_formats(quant, weights)["encoder"]))
         if quant.saved_activations.recomputes:
             _recompute(self.encode)
 
@@ -54,12 +54,12 @@ class LowBitEncode(nn.Cell):
 
 
 class LowBitGateDecode(nn.Cell):
-    def __init__(self, quant: Quant, weights: Weights, backends: Backends, spec: GateDecodeSpec) -> None:
+    def __init__(self, quant: Quant, weights: Weights, backend: Backend, spec: GateDecodeSpec) -> None:
         super().__init__()
-        self.gate_scale = WeightScale(quant, weights, backends, "encoder_v", spec.compute_dtype)
-        self.decoder_scale = WeightScale(quant, weights, backends, "decoder", spec.compute_dtype)
+        self.gate_scale = WeightScale(quant, weights, backend, "encoder_v", spec.compute_dtype)
+        self.decoder_scale = WeightScale(quant, weights, backend, "decoder", spec.compute_dtype)
         formats = _formats(quant, weights)
-        self.gate_decode = backends.build(
+        self.gate_decode = backend.build(
             LowBitGateDecodeSpec(**asdict(spec), gate_formats=formats["encoder_v"], decoder_formats=formats["decoder"])
         )
 
@@ -70,13 +70,13 @@ class LowBitGateDecode(nn.Cell):
         return self.gate_decode(x, a, encoder_v, decoder, scales[0], scales[1], token_keys, neuron_keys)
 
 
-def build_operator(quant: Quant, weights: Weights, backends: Backends, spec: EncodeSpec | GateDecodeSpec) -> Any:
+def build_operator(quant: Quant, weights: Weights, backend: Backend, spec: EncodeSpec | GateDecodeSpec) -> Any:
     """The operator itself without `quant`, so the plain model pays nothing."""
     if not quant.enable:
-        return backends.build(spec)
+        return backend.build(spec)
     if isinstance(spec, EncodeSpec):
-        return LowBitEncode(quant, weights, backends, spec)
-    return LowBitGateDecode(quant, weights, backends, spec)
+        return LowBitEncode(quant, weights, backend, spec)
+    return LowBitGateDecode(quant, weights, backend, spec)
 
 
 def _recompute(root: nn.Cell) -> None:

@@ -35,7 +35,7 @@ class PackedBDH(BDH):
 
     @property
     def runtime(self) -> Runtime:
-        return runtime_of(self.settings.quant, self.backends()["low_bit_encode"] == "native", packed=True)
+        return runtime_of(self.settings.quant, self.implementations()["low_bit_encode"] == "native", packed=True)
 
     def new_weights(self, specs: Mapping[str, WeightSpec]) -> dict[str, Parameter]:
         bits = quantised_weights(self.settings.quant)
@@ -64,7 +64,7 @@ class PackedBDH(BDH):
         return {name: arrays[name].reshape(spec.export_shape).copy() for name, spec in specs.items()}
 
     def new_stepper(self, state: State) -> Stepper:
-        if steps_natively(self.settings, self.backends()):
+        if steps_natively(self.settings, self.implementations()):
             return PackedStepper(self.settings, self._arrays(), state)
         return GraphStepper(self, state)
 

@@ -12,9 +12,9 @@ from dragon_ms.model.bdh.native_stepper import Arrays, NativeStepper
 from dragon_ms.model.state import State
 
 
-def steps_natively(settings: BDHSettings, backends: Mapping[str, str]) -> bool:
+def steps_natively(settings: BDHSettings, implementations: Mapping[str, str]) -> bool:
     """Whether the fused step computes this model's function. It keeps rho in float32."""
-    native = all(backends.get(name) == "native" for name in ("low_bit_encode", "linear_attention"))
+    native = all(implementations.get(name) == "native" for name in ("low_bit_encode", "linear_attention"))
     return native and set(settings.variants) <= {"quant"} and not settings.rho.is_lossy
 
 

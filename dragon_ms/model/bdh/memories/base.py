@@ -4,7 +4,7 @@ from typing import ClassVar
 from mindspore import Parameter, Tensor, nn
 
 from dragon_ms.config.model.bdh import BDHSettings
-from dragon_ms.ops.dispatch import Backends
+from dragon_ms.ops.backends import Backend
 
 LayerState = tuple[Tensor, ...]
 
@@ -20,5 +20,5 @@ class Memory(nn.Cell):
     shared_read: ClassVar[bool] = False  # whether a is [1, B, T, D], the same for all heads
     reads_dense_x: ClassVar[bool] = False  # whether x must be a plain [H, B, T, N], whatever form encode has
 
-    def __init__(self, settings: BDHSettings, weights: Mapping[str, Parameter], backends: Backends) -> None:
+    def __init__(self, settings: BDHSettings, weights: Mapping[str, Parameter], backend: Backend) -> None:
         super().__init__()

@@ -7,15 +7,15 @@ from dragon_ms.config.model.bdh import BDHSettings
 from dragon_ms.model.bdh.memories.base import LayerState, Memory
 from dragon_ms.model.bdh.memories.linear_attention_spec import operator_spec
 from dragon_ms.model.bdh.variants.fanout import FirstNeurons
-from dragon_ms.ops.dispatch import Backends
+from dragon_ms.ops.backends import Backend
 
 
 class LinearAttention(Memory):
     """BDH's own memory: x is both query and key, and u is every head's value."""
 
-    def __init__(self, settings: BDHSettings, weights: Mapping[str, Parameter], backends: Backends) -> None:
-        super().__init__(settings, weights, backends)
-        self.attend = backends.build(operator_spec(settings))
+    def __init__(self, settings: BDHSettings, weights: Mapping[str, Parameter], backend: Backend) -> None:
+        super().__init__(settings, weights, backend)
+        self.attend = backend.build(operator_spec(settings))
         self.frequencies = weights.get("rope_frequencies", ops.zeros(settings.latent_per_head, ms.float32))
         self.own_neurons = FirstNeurons("n", settings.latent_per_head)
 

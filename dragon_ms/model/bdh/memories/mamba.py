@@ -9,9 +9,9 @@ from dragon_ms.config.model.bdh import BDHSettings
 from dragon_ms.model.bdh.memories.base import LayerState, Memory
 from dragon_ms.model.bdh.memories.mamba_spec import Sizes
 from dragon_ms.model.state import state_specs
+from dragon_ms.ops.backends import Backend
 from dragon_ms.ops.core.product import Product
 from dragon_ms.ops.core.sequence import Columns
-from dragon_ms.ops.dispatch import Backends
 from dragon_ms.ops.ssm.causal_conv import CausalConvSpec
 from dragon_ms.ops.ssm.gated_norm import GatedNormSpec
 from dragon_ms.ops.ssm.state_space_dual import StateSpaceDualSpec
@@ -42,11 +42,11 @@ class Projection(nn.Cell):
 class Convolution(nn.Cell):
     """The causal convolution with its weights, on a window [B, 1, C, K]."""
 
-    def __init__(self, weights: Mapping[str, Parameter], backends: Backends, widths: tuple[int, ...]) -> None:
+    def __init__(self, weights: Mapping[str, Parameter], backend: Backend, widths: tuple[int, ...]) -> None:
         super().__init__()
         self.weight = weights["mamba.conv_weight"]
         self.bias = weights.get("mamba.conv_bias", ops.zeros(sum(widths), ms.float32))
-        self.convolve = backends.build(CausalConvSpec(widths=widths, taps=self.weight.shape[1]))
+        self.convolve = backend.build(CausalConvSpec(widths=widths, taps=self.weight.shape[1]))
 
     def construct(self, x: Tensor, resets: Tensor, lengths: Tensor, window: Tensor) -> tuple[Tensor, ...]:
         results = self.convolve(x, self.weight, self.bias, resets, lengths, window.reshape((-1, *window.shape[2:])))
@@ -74,15 +74,15 @@ class Mamba(Memory):
         self,
         settings: BDHSettings,
         weights: Mapping[str, Parameter],
-        backends: Backends,
+        backend: Backend,
         widths: Sequence[int],
         gate: GatedNormSpec,
     ) -> None:
-        super().__init__(settings, weights, backends)
+        super().__init__(settings, weights, backend)
         self.state_shapes = tuple(spec.shape(1)[1:] for spec in state_specs(settings))
         self.project_in = Projection(weights["mamba.in_proj"], settings.compute_dtype, widths)
         self.project_out = Projection(weights["mamba.out_proj"], settings.compute_dtype)
-        self.d_skip, self.gate = weights["mamba.d_skip"], backends.build(gate)
+        self.d_skip, self.gate = weights["mamba.d_skip"], backend.build(gate)
         self.norm_weight = weights.get("mamba.norm_weight", ops.ones(Sizes.of(settings).inner, ms.float32))
 
     def scan(

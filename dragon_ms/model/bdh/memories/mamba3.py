@@ -9,10 +9,10 @@ from dragon_ms.model.bdh.memories.base import LayerState
 from dragon_ms.model.bdh.memories.mamba import TOKENS, Mamba, dual_spec
 from dragon_ms.model.bdh.memories.mamba3_spec import control_widths
 from dragon_ms.model.bdh.memories.mamba_spec import Sizes
+from dragon_ms.ops.backends import Backend
 from dragon_ms.ops.core.axes import over
 from dragon_ms.ops.core.product import Product
 from dragon_ms.ops.core.sequence import Columns, Span, TokenFlags, counting
-from dragon_ms.ops.dispatch import Backends
 from dragon_ms.ops.ssm.gated_norm import GatedNormSpec
 from dragon_ms.ops.ssm.gated_norm.plain import GroupNormalize
 from dragon_ms.ops.ssm.running_rotation import RunningRotationSpec
@@ -58,16 +58,16 @@ class Mamba3(Mamba):
     later tokens see the second write, so the scan makes both at once; the last token's second write waits in the state.
     """
 
-    def __init__(self, settings: BDHSettings, weights: Mapping[str, Parameter], backends: Backends) -> None:
+    def __init__(self, settings: BDHSettings, weights: Mapping[str, Parameter], backend: Backend) -> None:
         mamba, sizes, controls = settings.mamba, Sizes.of(settings), control_widths(settings)
-        super().__init__(settings, weights, backends, (sizes.inner, sizes.inner, sum(controls)), GatedNormSpec())
+        super().__init__(settings, weights, backend, (sizes.inner, sizes.inner, sum(controls)), GatedNormSpec())
         self.dt_bias, self.a_floor, self.cut = weights["mamba.dt_bias"], mamba.a_floor, Columns(TOKENS, controls)
         self.keys, self.queries = (
             HeadKeys(weights[f"mamba.{name}_norm_weight"], weights[f"mamba.{name}_bias"], sizes.groups, mamba.norm_eps)
             for name in "bc"
         )
-        self.rotate = backends.build(RunningRotationSpec(state_size=sizes.state, angles=mamba.rope_angles))
-        self.recur = backends.build(dual_spec(settings, groups=sizes.heads))
+        self.rotate = backend.build(RunningRotationSpec(state_size=sizes.state, angles=mamba.rope_angles))
+        self.recur = backend.build(dual_spec(settings, groups=sizes.heads))
         self.flags, self.span, self.last = TokenFlags(), Span(TOKENS, 1), LastToken()
         self.softplus, self.sigmoid = over(ops.Softplus(), TOKENS), over(ops.Sigmoid(), TOKENS)
         self.add_bias, self.at_least = over(ops.Add(), TOKENS, "_"), over(ops.Maximum(), TOKENS, "")

@@ -5,19 +5,19 @@ from mindspore import Parameter, Tensor, ops
 from dragon_ms.config.model.bdh import BDHSettings
 from dragon_ms.model.bdh.memories.base import LayerState, Memory
 from dragon_ms.model.bdh.variants.fanout import FirstNeurons
+from dragon_ms.ops.backends import Backend
 from dragon_ms.ops.core.axes import over
-from dragon_ms.ops.dispatch import Backends
 from dragon_ms.ops.ssm.normalized_attention import NormalizedAttentionSpec
 
 
 class Rwkv8(Memory):
     """Each neuron recalls a running mean of the values that it fired on, and forgets at a rate of its own."""
 
-    def __init__(self, settings: BDHSettings, weights: Mapping[str, Parameter], backends: Backends) -> None:
-        super().__init__(settings, weights, backends)
+    def __init__(self, settings: BDHSettings, weights: Mapping[str, Parameter], backend: Backend) -> None:
+        super().__init__(settings, weights, backend)
         self.time_decay = weights["rwkv_time_decay"]
         self.own_neurons = FirstNeurons("hn", settings.latent_per_head)
-        self.attend = backends.build(
+        self.attend = backend.build(
             NormalizedAttentionSpec(
                 heads=settings.n_head,
                 width=settings.n_embd,

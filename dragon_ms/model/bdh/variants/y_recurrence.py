@@ -11,10 +11,10 @@ from dragon_ms.model.bdh.memories.base import LayerState
 from dragon_ms.model.bdh.variants.spec import y_neuron_state
 from dragon_ms.model.draws import firing_thresholds
 from dragon_ms.model.state import state_specs
+from dragon_ms.ops.backends import Backend
 from dragon_ms.ops.bdh.encode.plain import Firing
 from dragon_ms.ops.bdh.gate_decode.plain import KeyedDropout
 from dragon_ms.ops.bdh.pack import PackSpec
-from dragon_ms.ops.dispatch import Backends
 
 _LEAST_MEAN_SQUARE = 1e-12
 
@@ -28,8 +28,8 @@ class RecurrentBlock(Block):
     closing token, and pads the rest. No partitioner sees it, so its own primitives have no axes.
     """
 
-    def __init__(self, settings: BDHSettings, weights: Mapping[str, Parameter], backends: Backends, index: int) -> None:
-        super().__init__(settings, weights, backends, index)
+    def __init__(self, settings: BDHSettings, weights: Mapping[str, Parameter], backend: Backend, index: int) -> None:
+        super().__init__(settings, weights, backend, index)
         recurrence, dtype = settings.y_neuron_recurrence, settings.compute_dtype
         self.carry, self.decay = recurrence.carry_in_scale, recurrence.state_decay
         self.scale, self.cap = recurrence.state_update_scale, recurrence.state_rms_cap
@@ -37,7 +37,7 @@ class RecurrentBlock(Block):
         self.longest_turn = (self.window - 1) * settings.fast_steps + 1
         specs = state_specs(self.settings) + y_neuron_state(settings, index)
         self.state_shapes = tuple(spec.shape(1)[1:] for spec in specs)
-        self.pack = backends.build(PackSpec(compute_dtype=dtype))
+        self.pack = backend.build(PackSpec(compute_dtype=dtype))
         self.fire = Firing(settings.n_head, cell_of(settings).shared_read, firing_thresholds(settings)[1], dtype)
         self.dropout = KeyedDropout(settings.dropout) if settings.dropout else None
 

@@ -13,7 +13,7 @@ from dragon_ms.config.training.run import ContextSettings
 from dragon_ms.ops.backends.ascend import trial
 from dragon_ms.ops.backends.ascend.calls import Piece
 from dragon_ms.ops.backends.ascend.trial import Outcome
-from dragon_ms.ops.dispatch import OperatorSpec
+from dragon_ms.ops.core.spec import OperatorSpec
 
 logger = logging.getLogger(__name__)
 

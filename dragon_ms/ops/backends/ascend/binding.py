@@ -16,14 +16,14 @@ import mindspore as ms
 from mindspore import Tensor, nn, ops
 
 from dragon_ms.errors import ConfigError
+from dragon_ms.ops.backends import form_class
 from dragon_ms.ops.backends.ascend import toolchain
 from dragon_ms.ops.backends.ascend.calls import Call
 from dragon_ms.ops.backends.ascend.device import device_primitive
 from dragon_ms.ops.backends.ascend.runner import Array, Runner, Unsupported
 from dragon_ms.ops.core.axes import over
-from dragon_ms.ops.core.form import Form
-from dragon_ms.ops.core.form import no_gradients as no_gradients
-from dragon_ms.ops.dispatch import form_class
+from dragon_ms.ops.core.implementation import Implementation
+from dragon_ms.ops.core.implementation import no_gradients as no_gradients
 
 logger = logging.getLogger(__name__)
 
@@ -99,7 +99,7 @@ def _size_check(spec: Any) -> Callable[[int, int, bool], bool]:
     return ops.constexpr(declines_call, reuse_result=False)
 
 
-class TritonForm(Form):
+class TritonImplementation(Implementation):
     """It hands a call that is too large for a launch to `plain`."""
 
     takes_narrow_x = True

@@ -17,7 +17,7 @@ from dragon_ms.ops.bdh.gate_decode import GateDecodeSpec
 from dragon_ms.ops.bdh.linear_attention import LinearAttentionSpec
 from dragon_ms.ops.core import dropout
 from dragon_ms.ops.core.reference import relative_error
-from dragon_ms.ops.dispatch import OperatorSpec
+from dragon_ms.ops.core.spec import OperatorSpec
 from dragon_ms.ops.ssm.decayed_attention import DecayedAttentionSpec
 from dragon_ms.ops.ssm.selective_scan import SelectiveScanSpec
 

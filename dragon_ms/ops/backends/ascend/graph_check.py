@@ -9,7 +9,7 @@ import numpy as np
 from mindspore import Tensor, nn, ops
 
 from dragon_ms.ops.backends.ascend.cases import Case
-from dragon_ms.ops.core.form import Form, OutputsAndGradients
+from dragon_ms.ops.core.implementation import Implementation, OutputsAndGradients
 
 _CONSTANTS = ("neuron_keys", "frequencies", "lengths")  # a model's graph may hold these, and launches treat them apart
 
@@ -17,7 +17,7 @@ _CONSTANTS = ("neuron_keys", "frequencies", "lengths")  # a model's graph may ho
 class _Outputs(nn.Cell):
     """A form's outputs that have gradients, from those of its inputs that are neither absent nor constant."""
 
-    def __init__(self, form: Form, case: Case, given: list[str]) -> None:
+    def __init__(self, form: Implementation, case: Case, given: list[str]) -> None:
         super().__init__()
         self.form, self.count = form, sum(slope is not None for slope in case.slopes.values())
         self.places = tuple(given.index(name) if name in given else -1 for name in case.inputs)
@@ -32,7 +32,7 @@ class _Outputs(nn.Cell):
 class CaseGraph:
     """Everything is float32, but for the x that Triton forms pass among themselves."""
 
-    def __init__(self, form: Form, case: Case) -> None:
+    def __init__(self, form: Implementation, case: Case) -> None:
         narrow = getattr(ms, case.spec.compute_dtype) if form.takes_narrow_x else ms.float32
 
         def tensor(name: str, array: np.ndarray) -> Tensor:

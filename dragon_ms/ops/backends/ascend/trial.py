@@ -16,9 +16,9 @@ from typing import TYPE_CHECKING
 from dragon_ms import runtime
 from dragon_ms.config.training.run import ContextSettings
 from dragon_ms.errors import DragonError
+from dragon_ms.ops.backends import form_class
 from dragon_ms.ops.backends.ascend.calls import Call
 from dragon_ms.ops.backends.ascend.cases import Case, worst_error
-from dragon_ms.ops.dispatch import form_class
 from dragon_ms.runtime.child import ChildError, Task, run_child
 
 if TYPE_CHECKING:

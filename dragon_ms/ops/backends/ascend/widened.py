@@ -6,13 +6,13 @@ import mindspore as ms
 from mindspore import Tensor, ops
 
 from dragon_ms.ops.core.axes import over
-from dragon_ms.ops.core.form import Form
+from dragon_ms.ops.core.implementation import Implementation
 
 
-class Widened(Form):
+class Widened(Implementation):
     """A form, with its first argument cast to float32."""
 
-    def __init__(self, form: Form) -> None:
+    def __init__(self, form: Implementation) -> None:
         super().__init__(form.spec)
         self.form, self.widen = form, over(ops.Cast(), "hbtn")
 

@@ -8,13 +8,13 @@ from mindspore import Tensor, ops
 
 from dragon_ms.native import NOT_BUILT, load_library
 from dragon_ms.ops.core.axes import over
-from dragon_ms.ops.core.form import Form
+from dragon_ms.ops.core.implementation import Implementation
 from dragon_ms.ops.core.sequence import around_flags
 
 Shape = Sequence[int]
 
 
-class NativeForm(Form):
+class NativeImplementation(Implementation):
     @classmethod
     def declines(cls, spec: Any) -> str | None:
         if spec.compute_dtype != "float32":

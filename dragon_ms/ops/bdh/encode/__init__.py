@@ -6,7 +6,7 @@ operators reads. `form.dense(x_for_memory, u)` turns it into a plain tensor for 
 
 from dataclasses import dataclass
 
-from dragon_ms.ops.dispatch import OperatorSpec
+from dragon_ms.ops.core.spec import OperatorSpec
 
 
 @dataclass(frozen=True, kw_only=True)

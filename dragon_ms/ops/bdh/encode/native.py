@@ -3,7 +3,7 @@ from typing import Any
 import mindspore as ms
 from mindspore import Tensor, ops
 
-from dragon_ms.ops.backends.cpu.custom import NativeForm, Shape, native_gradient, native_operator
+from dragon_ms.ops.backends.cpu.custom import NativeImplementation, Shape, native_gradient, native_operator
 from dragon_ms.ops.backends.cpu.sparse import PACKED_AXES, packed_shape
 from dragon_ms.ops.bdh.encode import EncodeSpec
 
@@ -30,7 +30,7 @@ def unpack_operator() -> Any:
     return native_operator("unpack", ("b_d", PACKED_AXES), ("hb_n",), lambda u, x: [x[0], u[0], u[1], x[3]], bprop)
 
 
-class NativeEncode(NativeForm):
+class NativeEncode(NativeImplementation):
     """Gives x packed. The gate also gets a port, an empty tensor through which its gradient of x comes back."""
 
     def __init__(self, spec: EncodeSpec) -> None:

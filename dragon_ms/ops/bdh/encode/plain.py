@@ -2,7 +2,7 @@ from mindspore import Tensor, nn, ops
 
 from dragon_ms.ops.bdh.encode import EncodeSpec
 from dragon_ms.ops.core.axes import over
-from dragon_ms.ops.core.form import Form
+from dragon_ms.ops.core.implementation import Implementation
 from dragon_ms.ops.core.product import HeadProduct
 
 
@@ -23,7 +23,7 @@ class Firing(nn.Cell):
         return self.relu(drive)
 
 
-class PlainEncode(Form):
+class PlainEncode(Implementation):
     def __init__(self, spec: EncodeSpec) -> None:
         super().__init__(spec)
         self.fire = Firing(spec.heads, True, spec.threshold, spec.compute_dtype)

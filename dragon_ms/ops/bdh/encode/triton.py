@@ -3,12 +3,12 @@ from typing import Any
 import mindspore as ms
 from mindspore import Tensor, ops
 
-from dragon_ms.ops.backends.ascend.binding import Kernels, Shape, TritonForm, fused, like
+from dragon_ms.ops.backends.ascend.binding import Kernels, Shape, TritonImplementation, fused, like
 from dragon_ms.ops.bdh.encode import EncodeSpec
 from dragon_ms.ops.core.axes import over
 
 
-class TritonEncode(TritonForm):
+class TritonEncode(TritonImplementation):
     """x is dense, in the compute type. Its two copies are one tensor, whose gradients a kernel adds."""
 
     def __init__(self, spec: EncodeSpec) -> None:

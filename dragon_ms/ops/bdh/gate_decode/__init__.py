@@ -10,7 +10,7 @@ may leave its gradient zero wherever x is zero.
 
 from dataclasses import dataclass
 
-from dragon_ms.ops.dispatch import OperatorSpec
+from dragon_ms.ops.core.spec import OperatorSpec
 
 
 @dataclass(frozen=True, kw_only=True)

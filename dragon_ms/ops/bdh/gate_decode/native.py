@@ -5,7 +5,7 @@ import numpy as np
 from mindspore import Tensor, ops
 from numpy.typing import NDArray
 
-from dragon_ms.ops.backends.cpu.custom import NativeForm, Shape, native_gradient, native_operator
+from dragon_ms.ops.backends.cpu.custom import NativeImplementation, Shape, native_gradient, native_operator
 from dragon_ms.ops.backends.cpu.sparse import PACKED_AXES
 from dragon_ms.ops.bdh.gate_decode import GateDecodeSpec
 from dragon_ms.ops.core.axes import over
@@ -39,7 +39,7 @@ def _bprop() -> Any:
     return bprop
 
 
-class NativeGateDecode(NativeForm):
+class NativeGateDecode(NativeImplementation):
     def __init__(self, spec: GateDecodeSpec) -> None:
         super().__init__(spec)
         self.neuron_count = spec.heads * spec.neurons

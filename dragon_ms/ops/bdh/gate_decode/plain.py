@@ -5,7 +5,7 @@ from dragon_ms.ops.bdh.encode.plain import Firing
 from dragon_ms.ops.bdh.gate_decode import GateDecodeSpec
 from dragon_ms.ops.core.axes import over
 from dragon_ms.ops.core.dropout import MODULUS, drop_below
-from dragon_ms.ops.core.form import Form
+from dragon_ms.ops.core.implementation import Implementation
 from dragon_ms.ops.core.product import Product
 from dragon_ms.ops.core.remainder import Remainder
 
@@ -53,7 +53,7 @@ class Density(nn.Cell):
         return self.count(self.to_float(self.positive(sample, 0), ms.float32)).reshape(1) / sample.size
 
 
-class PlainGateDecode(Form):
+class PlainGateDecode(Implementation):
     def __init__(self, spec: GateDecodeSpec) -> None:
         super().__init__(spec)
         self.drops = spec.dropout > 0

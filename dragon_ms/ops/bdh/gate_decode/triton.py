@@ -3,12 +3,12 @@ from typing import Any
 import mindspore as ms
 from mindspore import Tensor, nn, ops
 
-from dragon_ms.ops.backends.ascend.binding import Kernels, Shape, TritonForm, fused, like
+from dragon_ms.ops.backends.ascend.binding import Kernels, Shape, TritonImplementation, fused, like
 from dragon_ms.ops.bdh.encode.plain import Firing
 from dragon_ms.ops.bdh.gate_decode import GateDecodeSpec
 from dragon_ms.ops.bdh.gate_decode.plain import DENSITY_SAMPLE_TOKENS, Density
 from dragon_ms.ops.core.axes import over
-from dragon_ms.ops.core.form import no_gradients
+from dragon_ms.ops.core.implementation import no_gradients
 from dragon_ms.ops.core.partial_sums import JoinParts, parts_held
 
 OUTPUT_AXES = "gpbtd"
@@ -31,7 +31,7 @@ class SampledDensity(nn.Cell):
         return ops.concat((self.density(x), self.density(y)))
 
 
-class TritonGateDecode(TritonForm):
+class TritonGateDecode(TritonImplementation):
     def __init__(self, spec: GateDecodeSpec) -> None:
         super().__init__(spec)
         self.drops = spec.dropout > 0

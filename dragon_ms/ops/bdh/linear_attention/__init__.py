@@ -14,7 +14,7 @@ gradient zero wherever x is zero.
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from dragon_ms.ops.dispatch import OperatorSpec
+from dragon_ms.ops.core.spec import OperatorSpec
 
 ROTATION_CODES = {"none": 0, "rope": 1, "pope": 2}  # for the C++ operators
 

@@ -3,10 +3,10 @@ from typing import Any
 import mindspore as ms
 from mindspore import Tensor
 
-from dragon_ms.ops.backends.cpu.custom import NativeForm, Shape, native_gradient, native_operator
+from dragon_ms.ops.backends.cpu.custom import NativeImplementation, Shape, native_gradient, native_operator
 from dragon_ms.ops.backends.cpu.sparse import BLOCK, PACKED_AXES, block_count
 from dragon_ms.ops.bdh.linear_attention import ROTATION_CODES, LinearAttentionSpec
-from dragon_ms.ops.core.form import no_gradients
+from dragon_ms.ops.core.implementation import no_gradients
 from dragon_ms.ops.core.partial_sums import JoinParts, parts_held
 
 # Scoring a whole window costs less than going through the state until the window is about this many widths long.
@@ -66,7 +66,7 @@ def _carried_bprop() -> Any:
     return bprop
 
 
-class NativeLinearAttention(NativeForm):
+class NativeLinearAttention(NativeImplementation):
     def __init__(self, spec: LinearAttentionSpec) -> None:
         super().__init__(spec)
         self.log_decay = Tensor(spec.log_decay, ms.float32)

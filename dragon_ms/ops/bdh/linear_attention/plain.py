@@ -7,7 +7,7 @@ from dragon_ms.ops.bdh.linear_attention import LinearAttentionSpec
 from dragon_ms.ops.bdh.linear_attention.links import ChunkLinks
 from dragon_ms.ops.bdh.linear_attention.rotation import Pope, Rope
 from dragon_ms.ops.core.axes import over
-from dragon_ms.ops.core.form import Form
+from dragon_ms.ops.core.implementation import Implementation
 from dragon_ms.ops.core.product import Product
 
 LONGEST_CHUNK = 256
@@ -30,7 +30,7 @@ class PadTime(nn.Cell):
         return self.join((values, self.clear(filler, 0)))
 
 
-class PlainLinearAttention(Form):
+class PlainLinearAttention(Implementation):
     def __init__(self, spec: LinearAttentionSpec) -> None:
         super().__init__(spec)
         self.one_chunk = spec.one_chunk

@@ -3,16 +3,16 @@ from typing import Any
 import mindspore as ms
 from mindspore import Tensor
 
-from dragon_ms.ops.backends.ascend.binding import Kernels, Shape, TritonForm, fused, like
+from dragon_ms.ops.backends.ascend.binding import Kernels, Shape, TritonImplementation, fused, like
 from dragon_ms.ops.bdh.linear_attention import LinearAttentionSpec
-from dragon_ms.ops.core.form import no_gradients
+from dragon_ms.ops.core.implementation import no_gradients
 from dragon_ms.ops.core.partial_sums import JoinParts, parts_held
 
 INPUT_AXES = ("hbtn", "btd", "n", "bt", "bt", "b", "h")
 OUTPUT_AXES, STATE_AXES = "phbtd", "bhnd"
 
 
-class TritonLinearAttention(TritonForm):
+class TritonLinearAttention(TritonImplementation):
     def __init__(self, spec: LinearAttentionSpec) -> None:
         spec = spec.core
         super().__init__(spec)

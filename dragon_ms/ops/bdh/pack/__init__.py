@@ -5,7 +5,7 @@ x must not be negative, and a form may leave its gradient zero wherever x is zer
 
 from dataclasses import dataclass
 
-from dragon_ms.ops.dispatch import OperatorSpec
+from dragon_ms.ops.core.spec import OperatorSpec
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,7 +2,7 @@ from typing import Any
 
 from mindspore import Tensor, ops
 
-from dragon_ms.ops.backends.cpu.custom import NativeForm, Shape, native_gradient, native_operator
+from dragon_ms.ops.backends.cpu.custom import NativeImplementation, Shape, native_gradient, native_operator
 from dragon_ms.ops.backends.cpu.sparse import PACKED_AXES, PACKED_WIDTH, block_count
 from dragon_ms.ops.bdh.pack import PackSpec
 
@@ -19,7 +19,7 @@ def _pack() -> Any:
     return native_operator("pack", ("hb_n",), (PACKED_AXES, PACKED_AXES), shapes, bprop)
 
 
-class NativePack(NativeForm):
+class NativePack(NativeImplementation):
     def __init__(self, spec: PackSpec) -> None:
         super().__init__(spec)
         self.pack = _pack()

@@ -1,8 +1,8 @@
 from mindspore import Tensor
 
-from dragon_ms.ops.core.form import Form
+from dragon_ms.ops.core.implementation import Implementation
 
 
-class PlainPack(Form):
+class PlainPack(Implementation):
     def construct(self, x: Tensor) -> tuple[Tensor, Tensor]:
         return x, x

@@ -6,7 +6,7 @@ gradient. A factor of 0 skips the update, whatever the gradient holds. The resul
 
 from dataclasses import dataclass
 
-from dragon_ms.ops.dispatch import OperatorSpec
+from dragon_ms.ops.core.spec import OperatorSpec
 
 
 @dataclass(frozen=True, kw_only=True)

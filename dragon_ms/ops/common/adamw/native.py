@@ -1,10 +1,10 @@
 from mindspore import Parameter, Tensor
 
-from dragon_ms.ops.backends.cpu.custom import NativeForm, native_operator
+from dragon_ms.ops.backends.cpu.custom import NativeImplementation, native_operator
 from dragon_ms.ops.common.adamw import AdamwSpec
 
 
-class NativeAdamw(NativeForm):
+class NativeAdamw(NativeImplementation):
     def __init__(self, spec: AdamwSpec) -> None:
         super().__init__(spec)
         self.update = native_operator("adamw", (), ("_",), lambda *_: [1])

@@ -2,10 +2,10 @@
 
 from mindspore import Parameter, Tensor, ops
 
-from dragon_ms.ops.core.form import Form
+from dragon_ms.ops.core.implementation import Implementation
 
 
-class PlainAdamw(Form):
+class PlainAdamw(Implementation):
     def construct(
         self, weight: Parameter, mean: Parameter, square: Parameter, gradient: Tensor, scalars: Tensor
     ) -> Tensor:

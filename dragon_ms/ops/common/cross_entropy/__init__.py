@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from dragon_ms.ops.dispatch import OperatorSpec
+from dragon_ms.ops.core.spec import OperatorSpec
 
 
 @dataclass(frozen=True, kw_only=True)

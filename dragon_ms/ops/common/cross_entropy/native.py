@@ -2,7 +2,7 @@ from typing import Any
 
 from mindspore import Tensor, ops
 
-from dragon_ms.ops.backends.cpu.custom import NativeForm, native_gradient, native_operator
+from dragon_ms.ops.backends.cpu.custom import NativeImplementation, native_gradient, native_operator
 from dragon_ms.ops.common.cross_entropy import CrossEntropySpec
 
 
@@ -15,7 +15,7 @@ def _bprop() -> Any:
     return bprop
 
 
-class NativeCrossEntropy(NativeForm):
+class NativeCrossEntropy(NativeImplementation):
     """Each rank takes its own tokens through the whole vocabulary."""
 
     def __init__(self, spec: CrossEntropySpec) -> None:

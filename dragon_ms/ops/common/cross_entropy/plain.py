@@ -6,11 +6,11 @@ from mindspore import Tensor, ops
 
 from dragon_ms.ops.common.cross_entropy import CrossEntropySpec
 from dragon_ms.ops.core.axes import over
-from dragon_ms.ops.core.form import Form
+from dragon_ms.ops.core.implementation import Implementation
 from dragon_ms.ops.core.product import Product
 
 
-class PlainCrossEntropy(Form):
+class PlainCrossEntropy(Implementation):
     def __init__(self, spec: CrossEntropySpec) -> None:
         super().__init__(spec)
         self.ids = Tensor(np.arange(spec.vocabulary)[None], ms.int32)

@@ -3,7 +3,7 @@ from typing import Any
 import mindspore as ms
 from mindspore import Tensor, ops
 
-from dragon_ms.ops.backends.cpu.custom import NativeForm, native_gradient, native_operator
+from dragon_ms.ops.backends.cpu.custom import NativeImplementation, native_gradient, native_operator
 from dragon_ms.ops.common.norm import NormSpec
 
 
@@ -16,7 +16,7 @@ def _bprop() -> Any:
     return bprop
 
 
-class NativeNorm(NativeForm):
+class NativeNorm(NativeImplementation):
     def __init__(self, spec: NormSpec) -> None:
         super().__init__(spec)
         self.settings = Tensor([spec.eps, float(spec.centred)], ms.float32)

@@ -2,7 +2,7 @@ from mindspore import Tensor, nn, ops
 
 from dragon_ms.ops.common.norm import NormSpec
 from dragon_ms.ops.core.axes import over
-from dragon_ms.ops.core.form import Form
+from dragon_ms.ops.core.implementation import Implementation
 
 
 class Affine(nn.Cell):
@@ -14,7 +14,7 @@ class Affine(nn.Cell):
         return self.shift(self.scale(z, gamma), beta)
 
 
-class PlainNorm(Form):
+class PlainNorm(Implementation):
     """Not ops.LayerNorm: CANN's LayerNormGrad takes no epsilon, so on Ascend its gradient would be another norm's."""
 
     def __init__(self, spec: NormSpec) -> None:

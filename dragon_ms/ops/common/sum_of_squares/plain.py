@@ -1,8 +1,8 @@
 from mindspore import Tensor, ops
 
-from dragon_ms.ops.core.form import Form
+from dragon_ms.ops.core.implementation import Implementation
 
 
-class PlainSumOfSquares(Form):
+class PlainSumOfSquares(Implementation):
     def construct(self, values: Tensor) -> Tensor:
         return ops.square(values).sum().reshape(1)

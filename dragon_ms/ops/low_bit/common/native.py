@@ -6,7 +6,7 @@ from zlib import crc32
 import mindspore as ms
 from mindspore import Tensor, nn, ops
 
-from dragon_ms.ops.backends.cpu.custom import NativeForm, Shape, native_operator
+from dragon_ms.ops.backends.cpu.custom import NativeImplementation, Shape, native_operator
 from dragon_ms.ops.backends.cpu.sparse import BLOCK, PACKED_AXES, packed_shape
 from dragon_ms.ops.bdh.encode import EncodeSpec
 from dragon_ms.ops.bdh.gate_decode import GateDecodeSpec
@@ -36,7 +36,7 @@ class JoinPeaks(nn.Cell):
         return peaks.reshape(rows, length) if head_parts * neuron_parts == 1 else self.largest(peaks, (1, 2))
 
 
-class NativeLowBitForm(NativeForm):
+class NativeLowBitForm(NativeImplementation):
     """A form with one product that fires neurons, as `firing.h` describes it."""
 
     def __init__(self, spec: EncodeSpec | GateDecodeSpec, shared_input: bool, saved_bits: int) -> None:

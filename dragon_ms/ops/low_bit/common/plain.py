@@ -5,7 +5,7 @@ import numpy as np
 from mindspore import Tensor, nn, ops
 
 from dragon_ms.ops.core.axes import over
-from dragon_ms.ops.core.form import Form
+from dragon_ms.ops.core.implementation import Implementation
 from dragon_ms.ops.core.product import HeadProduct, Product
 from dragon_ms.ops.core.remainder import Remainder
 from dragon_ms.ops.low_bit.common import FLOAT_BITS, SMALLEST_SCALE, TIE_MARGIN, WORD_BITS, Formats
@@ -62,7 +62,7 @@ class StraightThrough(nn.Cell):
         return self.add(ops.stop_gradient(self.codes(values, scale)), self.divide(zeros, scale))
 
 
-class TokenCodes(Form):
+class TokenCodes(Implementation):
     """[H or 1, B, T, features] to its codes and their scales [1, B, T, 1]: one a token, over heads and features."""
 
     def __init__(self, axes: str, levels: int) -> None:

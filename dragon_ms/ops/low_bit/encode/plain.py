@@ -1,11 +1,11 @@
 from mindspore import Tensor
 
-from dragon_ms.ops.core.form import Form
+from dragon_ms.ops.core.implementation import Implementation
 from dragon_ms.ops.low_bit.common.plain import LowBitFiring
 from dragon_ms.ops.low_bit.encode import LowBitEncodeSpec
 
 
-class PlainLowBitEncode(Form):
+class PlainLowBitEncode(Implementation):
     def __init__(self, spec: LowBitEncodeSpec) -> None:
         super().__init__(spec)
         self.fire = LowBitFiring(spec.formats, spec.heads, spec.width, True, spec.threshold, spec.compute_dtype)

@@ -7,7 +7,7 @@ from dragon_ms.ops.backends.cpu.custom import Shape, native_operator
 from dragon_ms.ops.backends.cpu.sparse import PACKED_AXES
 from dragon_ms.ops.bdh.gate_decode.native import kernel_settings
 from dragon_ms.ops.core.axes import over
-from dragon_ms.ops.core.form import no_gradients
+from dragon_ms.ops.core.implementation import no_gradients
 from dragon_ms.ops.core.partial_sums import JoinParts
 from dragon_ms.ops.low_bit.common.native import FIRING_TYPES, PEAK_AXES, NativeLowBitForm, saved_tiles_shape
 from dragon_ms.ops.low_bit.gate_decode import LowBitGateDecodeSpec

@@ -2,12 +2,12 @@ from mindspore import Tensor, ops
 
 from dragon_ms.ops.bdh.gate_decode.plain import Density, KeyedDropout
 from dragon_ms.ops.core.axes import over
-from dragon_ms.ops.core.form import Form
+from dragon_ms.ops.core.implementation import Implementation
 from dragon_ms.ops.low_bit.common.plain import LowBitDecoding, LowBitFiring
 from dragon_ms.ops.low_bit.gate_decode import LowBitGateDecodeSpec
 
 
-class PlainLowBitGateDecode(Form):
+class PlainLowBitGateDecode(Implementation):
     def __init__(self, spec: LowBitGateDecodeSpec) -> None:
         super().__init__(spec)
         self.drops, dtype = spec.dropout > 0, spec.compute_dtype

@@ -1,14 +1,14 @@
 import mindspore as ms
 from mindspore import Tensor, ops
 
-from dragon_ms.ops.backends.cpu.custom import NativeForm, Shape, native_operator
+from dragon_ms.ops.backends.cpu.custom import NativeImplementation, Shape, native_operator
 from dragon_ms.ops.core.axes import over
 from dragon_ms.ops.core.partial_sums import JoinParts, parts_held
 from dragon_ms.ops.low_bit.common import SCALE_FACTORS, SMALLEST_SCALE
 from dragon_ms.ops.low_bit.scale import LowBitScaleSpec
 
 
-class NativeLowBitScale(NativeForm):
+class NativeLowBitScale(NativeImplementation):
     def __init__(self, spec: LowBitScaleSpec) -> None:
         super().__init__(spec)
         self.factor, self.whole_shape = SCALE_FACTORS[spec.bits], Tensor(spec.shape, ms.int32)

@@ -1,12 +1,12 @@
 from mindspore import Tensor, ops
 
 from dragon_ms.ops.core.axes import over
-from dragon_ms.ops.core.form import Form
+from dragon_ms.ops.core.implementation import Implementation
 from dragon_ms.ops.low_bit.common import SCALE_FACTORS, SMALLEST_SCALE
 from dragon_ms.ops.low_bit.scale import LowBitScaleSpec
 
 
-class PlainLowBitScale(Form):
+class PlainLowBitScale(Implementation):
     def __init__(self, spec: LowBitScaleSpec) -> None:
         super().__init__(spec)
         self.factor, self.width_axis = SCALE_FACTORS[spec.bits], spec.axes.index("d")

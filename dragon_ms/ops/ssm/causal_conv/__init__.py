@@ -10,7 +10,7 @@ come cut into parts, which a fused form writes where they belong rather than cop
 
 from dataclasses import dataclass
 
-from dragon_ms.ops.dispatch import OperatorSpec
+from dragon_ms.ops.core.spec import OperatorSpec
 
 
 @dataclass(frozen=True, kw_only=True)

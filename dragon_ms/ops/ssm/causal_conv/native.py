@@ -2,7 +2,7 @@ from typing import Any
 
 from mindspore import Tensor
 
-from dragon_ms.ops.backends.cpu.custom import NativeForm, Shape, native_gradient, native_operator
+from dragon_ms.ops.backends.cpu.custom import NativeImplementation, Shape, native_gradient, native_operator
 from dragon_ms.ops.core.sequence import around_flags
 from dragon_ms.ops.ssm.causal_conv import CausalConvSpec
 
@@ -28,7 +28,7 @@ def _bprop(parts: int) -> Any:
     return {1: of_one_part, 3: of_three_parts}[parts]
 
 
-class NativeCausalConv(NativeForm):
+class NativeCausalConv(NativeImplementation):
     def __init__(self, spec: CausalConvSpec) -> None:
         super().__init__(spec)
 

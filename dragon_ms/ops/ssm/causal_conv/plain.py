@@ -2,7 +2,7 @@ import mindspore as ms
 from mindspore import Tensor, ops
 
 from dragon_ms.ops.core.axes import over
-from dragon_ms.ops.core.form import Form
+from dragon_ms.ops.core.implementation import Implementation
 from dragon_ms.ops.core.product import Product
 from dragon_ms.ops.core.sequence import Columns, Span, TokenFlags, counting
 from dragon_ms.ops.ssm.causal_conv import CausalConvSpec
@@ -10,7 +10,7 @@ from dragon_ms.ops.ssm.causal_conv import CausalConvSpec
 ROWS = "b__"
 
 
-class PlainCausalConv(Form):
+class PlainCausalConv(Implementation):
     """Lays the old window and the new tokens in one line, and counts the resets along it to tell documents apart."""
 
     def __init__(self, spec: CausalConvSpec) -> None:

@@ -13,7 +13,7 @@ Tokens past a row's entry in `lengths` [B] are padding: they output zero, and ne
 
 from dataclasses import dataclass
 
-from dragon_ms.ops.dispatch import OperatorSpec
+from dragon_ms.ops.core.spec import OperatorSpec
 
 
 @dataclass(frozen=True, kw_only=True)

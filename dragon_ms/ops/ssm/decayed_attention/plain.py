@@ -4,7 +4,7 @@ import mindspore as ms
 from mindspore import Tensor, nn, ops
 
 from dragon_ms.ops.core.axes import over
-from dragon_ms.ops.core.form import Form
+from dragon_ms.ops.core.implementation import Implementation
 from dragon_ms.ops.core.linear_scan import ChunkScan
 from dragon_ms.ops.core.product import Product
 from dragon_ms.ops.core.sequence import Span, TokenFlags
@@ -73,7 +73,7 @@ class Chunks(nn.Cell):
         return self.fit_values(o.reshape(heads, rows, padded, -1), 0, length), final.reshape(state.shape)
 
 
-class PlainDecayedAttention(Form):
+class PlainDecayedAttention(Implementation):
     def __init__(self, spec: DecayedAttentionSpec) -> None:
         super().__init__(spec)
         self.flags, self.one_token, self.chunks = TokenFlags(), OneToken(spec), Chunks(spec)

@@ -2,13 +2,13 @@ from typing import Any
 
 from mindspore import Tensor
 
-from dragon_ms.ops.backends.ascend.binding import Kernels, Shape, TritonForm, fused, like
-from dragon_ms.ops.core.form import no_gradients
+from dragon_ms.ops.backends.ascend.binding import Kernels, Shape, TritonImplementation, fused, like
+from dragon_ms.ops.core.implementation import no_gradients
 from dragon_ms.ops.core.partial_sums import JoinParts, parts_held
 from dragon_ms.ops.ssm.decayed_attention import DecayedAttentionSpec
 
 
-class TritonDecayedAttention(TritonForm):
+class TritonDecayedAttention(TritonImplementation):
     def __init__(self, spec: DecayedAttentionSpec) -> None:
         super().__init__(spec)
         self.forward_kernels = Kernels(spec, "forward", "cccfiif")

@@ -8,7 +8,7 @@ norm "after"    rms_normalize(o silu(z)) weight     the published Mamba-2
 from dataclasses import dataclass
 from typing import Literal
 
-from dragon_ms.ops.dispatch import OperatorSpec
+from dragon_ms.ops.core.spec import OperatorSpec
 
 
 @dataclass(frozen=True, kw_only=True)

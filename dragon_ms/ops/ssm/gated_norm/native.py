@@ -3,7 +3,7 @@ from typing import Any
 import mindspore as ms
 from mindspore import Tensor, ops
 
-from dragon_ms.ops.backends.cpu.custom import NativeForm, native_gradient, native_operator
+from dragon_ms.ops.backends.cpu.custom import NativeImplementation, native_gradient, native_operator
 from dragon_ms.ops.ssm.gated_norm import GatedNormSpec
 
 NORM_CODES = {"none": 0, "before": 1, "after": 2}
@@ -18,7 +18,7 @@ def _bprop() -> Any:
     return bprop
 
 
-class NativeGatedNorm(NativeForm):
+class NativeGatedNorm(NativeImplementation):
     def __init__(self, spec: GatedNormSpec) -> None:
         super().__init__(spec)
         self.options = Tensor([NORM_CODES[spec.norm], spec.groups, spec.eps], ms.float32)

@@ -1,7 +1,7 @@
 from mindspore import Tensor, nn, ops
 
 from dragon_ms.ops.core.axes import over
-from dragon_ms.ops.core.form import Form
+from dragon_ms.ops.core.implementation import Implementation
 from dragon_ms.ops.ssm.gated_norm import GatedNormSpec
 
 GROUPS = "bt__"
@@ -22,7 +22,7 @@ class GroupNormalize(nn.Cell):
         return self.divide(values, self.sqrt(self.add_eps(self.mean(self.square(values), 3), self.eps)))
 
 
-class PlainGatedNorm(Form):
+class PlainGatedNorm(Implementation):
     def __init__(self, spec: GatedNormSpec) -> None:
         super().__init__(spec)
         self.norm, self.normalize = spec.norm, GroupNormalize(spec.groups, spec.eps)

@@ -13,7 +13,7 @@ ReLU's output, so a form may leave its gradient zero wherever x is zero.
 
 from dataclasses import dataclass
 
-from dragon_ms.ops.dispatch import OperatorSpec
+from dragon_ms.ops.core.spec import OperatorSpec
 from dragon_ms.ops.ssm.decayed_attention import DecayedAttentionSpec
 
 EPSILON = 1e-6

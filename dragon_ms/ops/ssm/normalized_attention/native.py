@@ -2,7 +2,7 @@ from typing import Any
 
 from mindspore import Tensor, ops
 
-from dragon_ms.ops.backends.cpu.custom import NativeForm, Shape, native_gradient, native_operator
+from dragon_ms.ops.backends.cpu.custom import NativeImplementation, Shape, native_gradient, native_operator
 from dragon_ms.ops.backends.cpu.sparse import PACKED_AXES
 from dragon_ms.ops.core.axes import over
 from dragon_ms.ops.core.partial_sums import JoinParts, parts_held
@@ -34,7 +34,7 @@ def _carried_bprop() -> Any:
     return bprop
 
 
-class NativeNormalizedAttention(NativeForm):
+class NativeNormalizedAttention(NativeImplementation):
     """Reads x packed, as the C++ form of `encode` leaves it."""
 
     def __init__(self, spec: NormalizedAttentionSpec) -> None:

@@ -3,15 +3,15 @@ from typing import ClassVar
 import mindspore as ms
 from mindspore import Tensor, ops
 
+from dragon_ms.ops.backends import form_class
 from dragon_ms.ops.core.axes import over
-from dragon_ms.ops.core.form import Form
+from dragon_ms.ops.core.implementation import Implementation
 from dragon_ms.ops.core.linear_scan import FORGET, TokenScan
 from dragon_ms.ops.core.sequence import TokenFlags
-from dragon_ms.ops.dispatch import form_class
 from dragon_ms.ops.ssm.normalized_attention import EPSILON, NormalizedAttentionSpec
 
 
-class PlainNormalizedAttention(Form):
+class PlainNormalizedAttention(Implementation):
     core_form: ClassVar[str] = "plain"
 
     def __init__(self, spec: NormalizedAttentionSpec) -> None:

@@ -10,7 +10,7 @@ angle is cleared before each token where `resets` [B, T] is 1, and stands still 
 
 from dataclasses import dataclass
 
-from dragon_ms.ops.dispatch import OperatorSpec
+from dragon_ms.ops.core.spec import OperatorSpec
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,7 +2,7 @@ from typing import Any
 
 from mindspore import Tensor
 
-from dragon_ms.ops.backends.cpu.custom import NativeForm, native_gradient, native_operator
+from dragon_ms.ops.backends.cpu.custom import NativeImplementation, native_gradient, native_operator
 from dragon_ms.ops.core.sequence import around_flags
 from dragon_ms.ops.ssm.running_rotation import RunningRotationSpec
 
@@ -21,7 +21,7 @@ def _bprop() -> Any:
     return bprop
 
 
-class NativeRunningRotation(NativeForm):
+class NativeRunningRotation(NativeImplementation):
     def __init__(self, spec: RunningRotationSpec) -> None:
         super().__init__(spec)
         self.rotate = native_operator(

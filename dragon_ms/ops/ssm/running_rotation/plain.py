@@ -5,7 +5,7 @@ import numpy as np
 from mindspore import Tensor, ops
 
 from dragon_ms.ops.core.axes import over
-from dragon_ms.ops.core.form import Form
+from dragon_ms.ops.core.implementation import Implementation
 from dragon_ms.ops.core.linear_scan import FORGET, Fraction, TokenScan
 from dragon_ms.ops.core.product import Product
 from dragon_ms.ops.core.sequence import TokenFlags
@@ -14,7 +14,7 @@ from dragon_ms.ops.ssm.running_rotation import RunningRotationSpec
 LINE = "_b__"  # [1, B, T, J * A]
 
 
-class PlainRunningRotation(Form):
+class PlainRunningRotation(Implementation):
     """Counts in turns, whose whole part can be dropped exactly. Constant matrices do the work of strided slices."""
 
     def __init__(self, spec: RunningRotationSpec) -> None:

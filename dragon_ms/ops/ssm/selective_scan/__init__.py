@@ -10,7 +10,7 @@ v and `delta` are [B, T, I], and b and c are [B, T, S]. `rate` [I, S] is never p
 
 from dataclasses import dataclass
 
-from dragon_ms.ops.dispatch import OperatorSpec
+from dragon_ms.ops.core.spec import OperatorSpec
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,12 +1,12 @@
 from mindspore import Tensor
 
-from dragon_ms.ops.backends.cpu.custom import NativeForm, native_operator, scan_bprop
+from dragon_ms.ops.backends.cpu.custom import NativeImplementation, native_operator, scan_bprop
 from dragon_ms.ops.ssm.selective_scan import SelectiveScanSpec
 
 INPUT_AXES = ("b__", "b__", "b__", "b__", "__", "_", "_", "b_", "b", "b__")
 
 
-class NativeSelectiveScan(NativeForm):
+class NativeSelectiveScan(NativeImplementation):
     def __init__(self, spec: SelectiveScanSpec) -> None:
         super().__init__(spec)
         name, outputs = spec.operator, ("b__", "b__")

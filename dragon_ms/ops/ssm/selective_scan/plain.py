@@ -1,7 +1,7 @@
 from mindspore import Tensor, ops
 
 from dragon_ms.ops.core.axes import over
-from dragon_ms.ops.core.form import Form
+from dragon_ms.ops.core.implementation import Implementation
 from dragon_ms.ops.core.linear_scan import FORGET, TokenScan
 from dragon_ms.ops.core.product import Product
 from dragon_ms.ops.core.sequence import TokenFlags
@@ -10,7 +10,7 @@ from dragon_ms.ops.ssm.selective_scan import SelectiveScanSpec
 CHANNELS, STATES = "b__", "b___"  # [B, T, I] and [B, T, I, S]
 
 
-class PlainSelectiveScan(Form):
+class PlainSelectiveScan(Implementation):
     def __init__(self, spec: SelectiveScanSpec) -> None:
         super().__init__(spec)
         self.flags, self.scan = TokenFlags(), TokenScan("_b_", after_token=True)

@@ -2,14 +2,14 @@ from typing import Any
 
 from mindspore import Tensor
 
-from dragon_ms.ops.backends.ascend.binding import Kernels, Shape, TritonForm, fused, like
-from dragon_ms.ops.core.form import no_gradients
+from dragon_ms.ops.backends.ascend.binding import Kernels, Shape, TritonImplementation, fused, like
+from dragon_ms.ops.core.implementation import no_gradients
 from dragon_ms.ops.ssm.selective_scan import SelectiveScanSpec
 
 INPUT_AXES = ("bt_", "bt_", "bt_", "bt_", "__", "_", "_", "bt", "b", "b__")
 
 
-class TritonSelectiveScan(TritonForm):
+class TritonSelectiveScan(TritonImplementation):
     def __init__(self, spec: SelectiveScanSpec) -> None:
         super().__init__(spec)
         self.forward_kernels = Kernels(spec, "forward", "ccccfffiif")

@@ -11,7 +11,7 @@ j G // J. v is [B, T, J, P]. `log_decay`, which is never positive, `write` and `
 
 from dataclasses import dataclass
 
-from dragon_ms.ops.dispatch import OperatorSpec
+from dragon_ms.ops.core.spec import OperatorSpec
 from dragon_ms.ops.ssm.decayed_attention import DecayedAttentionSpec
 
 

@@ -1,12 +1,12 @@
 from mindspore import Tensor
 
-from dragon_ms.ops.backends.cpu.custom import NativeForm, native_operator, scan_bprop
+from dragon_ms.ops.backends.cpu.custom import NativeImplementation, native_operator, scan_bprop
 from dragon_ms.ops.ssm.state_space_dual import StateSpaceDualSpec
 
 INPUT_AXES = ("b___", "b___", "b___", "b__", "b__", "b__", "_", "b_", "b", "b___")
 
 
-class NativeStateSpaceDual(NativeForm):
+class NativeStateSpaceDual(NativeImplementation):
     def __init__(self, spec: StateSpaceDualSpec) -> None:
         super().__init__(spec)
         name, outputs = spec.operator, ("b___", "b___")

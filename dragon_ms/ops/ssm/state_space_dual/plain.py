@@ -2,16 +2,16 @@ from typing import ClassVar
 
 from mindspore import Tensor, ops
 
+from dragon_ms.ops.backends import form_class
 from dragon_ms.ops.core.axes import over
-from dragon_ms.ops.core.form import Form
+from dragon_ms.ops.core.implementation import Implementation
 from dragon_ms.ops.core.sequence import TokenFlags
-from dragon_ms.ops.dispatch import form_class
 from dragon_ms.ops.ssm.state_space_dual import StateSpaceDualSpec
 
 HEADS, GROUPS = "_b__", "__b__"  # [J, B, T, width] and [G, J / G, B, T, width]
 
 
-class PlainStateSpaceDual(Form):
+class PlainStateSpaceDual(Implementation):
     core_form: ClassVar[str] = "plain"
 
     def __init__(self, spec: StateSpaceDualSpec) -> None:

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 from mindspore import Tensor, nn, ops
 
 
-class Form(nn.Cell):
+class Implementation(nn.Cell):
     """One way to run an operator. All forms of an operator take the same spec and the same arguments."""
 
     takes_narrow_x: ClassVar[bool] = False  # whether it reads x in the compute type, as the Triton encode gives it
