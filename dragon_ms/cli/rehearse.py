@@ -31,7 +31,7 @@ def run(args: argparse.Namespace) -> int:
         raise ConfigError(f"{args.keep} is not an empty folder. Give --keep a new one.")
 
     from dragon_ms.parallel.layout import Layout
-    from dragon_ms.planning.logs import kept_on_failure
+    from dragon_ms.planning.job_plan import kept_on_failure
     from dragon_ms.planning.rehearsal import check_memory, rehearse, shrink
 
     small = shrink(config, args.steps)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -11,14 +13,13 @@ from tempfile import TemporaryDirectory
 
 from dragon_ms.checkpoint.store import CHECKPOINT_FOLDER
 from dragon_ms.config import Config
-from dragon_ms.errors import ConfigError
+from dragon_ms.errors import ConfigError, DragonError
 from dragon_ms.model.capacity import machine_bytes
 from dragon_ms.parallel import World
 from dragon_ms.parallel.cpu_cluster.processes import run_together
 from dragon_ms.parallel.job import is_partitioned
 from dragon_ms.parallel.layout import Layout
 from dragon_ms.parallel.strategy.folder import describe_strategies, strategy_file
-from dragon_ms.planning.logs import kept_on_failure
 from dragon_ms.planning.settings import with_data_if_present
 from dragon_ms.planning.stage import StagePlan, compile_stage, dry_environment
 from dragon_ms.runtime.child import Task, run_children
@@ -76,6 +77,18 @@ def make_plan(config: Config, kernels: bool = False, backend: bool = False) -> P
         on_cpu = config.context.device_target == "CPU"  # a device chooses its operators when it starts
         write_manifest(config.output_dir, build_manifest(config, stages[0].operators if on_cpu else None))
     return Plan(config, layout, stages, data)
+
+
+@contextmanager
+def kept_on_failure(logs: Path, destination: Path) -> Iterator[None]:
+    """A check leaves its children's logs in the run folder only if one of them fails."""
+    try:
+        yield
+    except DragonError as error:
+        with suppress(OSError):  # the error itself matters more
+            shutil.copytree(logs, destination, dirs_exist_ok=True)
+            error.args = (f"{error}\nThe logs are in {destination}.",)
+        raise
 
 
 def _compile(config: Config, layout: Layout, partitioned: bool, kernels: bool, backend: bool) -> list[StagePlan]:

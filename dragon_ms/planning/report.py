@@ -5,6 +5,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
 from dragon_ms.config import Config
 from dragon_ms.model.flops import training_flops_per_token
 from dragon_ms.model.weights import parameter_count, weight_specs
@@ -12,6 +16,7 @@ from dragon_ms.planning.job_plan import Plan, make_plan
 from dragon_ms.planning.stage import StagePlan
 from dragon_ms.runtime.launch import Launch
 
+_WIDEST_TABLE = 200
 _TO_FIT = (
     "Set recompute_config.recompute, lower runner_config.batch_size, or raise model_parallel, context_parallel "
     "or pipeline_stage."
@@ -106,9 +111,11 @@ def _room(plan: Plan) -> str:
 
 
 def _table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    table = Table.grid(padding=(0, 2))
     for row in rows:
-        yield "    " + "  ".join(map(str.ljust, row, widths)).rstrip()
+        table.add_row(*map(Text, row))
+    for line in Console(width=_WIDEST_TABLE).render_lines(table, pad=False):
+        yield "    " + "".join(segment.text for segment in line).rstrip()
 
 
 def _span(numbers: range) -> str:

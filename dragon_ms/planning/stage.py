@@ -85,10 +85,8 @@ def compile_stage(config: Config, rank: int, partitioned: bool, kernels: bool, d
         compile_only(rank, layout.size, groups)
         dry, backend = World(), new_backend(config.model_settings.fused_kernels)
     else:
-        dry, backend = (
-            join_stock(partitioned) if layout.size > 1 else World(),
-            new_backend(kernels and "auto", Untried()),
-        )
+        dry = join_stock(partitioned) if layout.size > 1 else World()
+        backend = new_backend("auto" if kernels else False, Untried())
 
     def create_group(name: str, ranks: Sequence[int]) -> str:
         name = dry.create_group(name, ranks)

@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 from dataclasses import replace
+from importlib.util import find_spec
 from math import nan
 
 import pytest
@@ -18,6 +19,8 @@ from dragon_ms.runtime.child import ChildError
 from tests.parallel.jobs import ROOT, exhaustive, job, rare, slow
 
 CONFIGS = sorted(str(file.relative_to(ROOT)) for file in (ROOT / "configs").rglob("*.yaml"))
+KERNELS = ("encode", "linear_attention", "gate_decode")
+needs_triton = pytest.mark.skipif(not find_spec("triton"), reason="Triton is not installed")
 
 
 @pytest.fixture(scope="module")
@@ -107,14 +110,18 @@ def test_every_shipped_file_passes_plan_and_fits(file, dragon, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("target", "options"), [("CPU", []), ("Ascend", ["--backend"])])
-def test_a_plan_works_where_the_ascend_plugin_loads(target, options, tmp_path):
+@pytest.mark.parametrize(
+    ("target", "options", "form"),
+    [("CPU", [], "native"), pytest.param("Ascend", ["--backend", "--kernels"], "triton", marks=needs_triton)],
+)
+def test_a_plan_works_where_the_ascend_plugin_loads(target, options, form, tmp_path):
     keys = {"context.device_target": target, "model.model_config.n_layer": 1, "output_dir": str(tmp_path / "run")}
     (tmp_path / "job.yaml").write_text(dump_config(job("neurons", **keys)))
     dragon = [sys.executable, "-m", "dragon_ms"]
     command = [*dragon, "virtual", "--", *dragon, "plan", "--config", tmp_path / "job.yaml", "--json", *options]
     (stage,) = json.loads(subprocess.check_output(command, cwd=ROOT))["stages"]
     assert stage["slices"]["encoder"] == [2, 16, 16]
+    assert [stage["operators"][name] for name in KERNELS] == [form] * 3
     assert ["AllReduce", "model"] in [[kind["operation"], kind["across"]] for kind in stage["traffic"]]
 
 
@@ -156,3 +163,15 @@ def test_a_rehearsal_runs_the_ranks_and_keeps_their_logs(dragon, tmp_path):
     assert (status, len(list(tmp_path.glob("logs/worker_*.log")))) == (0, 2)
     assert "step 2 gradient norm" in out
     assert "not an empty folder" in dragon("rehearse", *arguments).err
+
+
+@pytest.mark.slow
+@needs_triton
+def test_an_ascend_job_is_rehearsed_on_virtual_npus_with_its_kernels(dragon, tmp_path):
+    arguments = ["--config", ROOT / "configs/ascend/bdh_800m.yaml", "--steps", 2, "--keep", tmp_path]
+    arguments += ["--parallel_config.model_parallel", 2, "--model.model_config.n_layer", 1]
+    status, out, error = dragon("rehearse", *arguments, "--gradient_accumulation_steps", 1)
+    assert (status, "Step 2 of 2" in out, "\nMATCH" in out) == (0, True, True), out + error
+    manifest = json.loads((tmp_path / "ranks/config.json").read_text())
+    assert [manifest["operator_backends"][name] for name in KERNELS] == ["triton"] * 3
+    assert "virtual" in manifest["device"]["software"]
