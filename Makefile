@@ -1,14 +1,16 @@
 # make train       trains the default job; CONFIG=FILE and ARGS='--a.b VALUE' choose another
-# make test        the quick tests;  make test-slow: the rest;  ARGS go to pytest
+# make test        the quick tests;  make test-slow: the slow ones;  ARGS go to pytest
+# make test-all    those, the exhaustive sweeps, test-pytorch and test-wheel
 # make lint        ruff, mypy and the direction of imports
 # make settings-reference    rewrites docs/settings.md and the JSON Schema
 # make benchmark TEXT=FILE   runs us beside PyTorch, which it installs in .venv-peer
 # Each sets up .venv and builds the C++ operators first. Only that set-up needs a network.
 
 CONFIG ?= configs/cpu/python_docs.yaml
-WORKERS ?= --numprocesses 2 --dist loadfile
+WORKERS ?= --numprocesses 2 --dist loadfile --no-loadscope-reorder
 VENV := .venv
 PEER := .venv-peer
+PYTORCH := $(VENV)/pytorch
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check
 LIBRARY := dragon_ms/native/libdragon_baseline.so
@@ -24,7 +26,7 @@ ifneq ($(filter benchmark,$(MAKECMDGOALS)),)
 $(if $(TEXT),,$(error Name a text file to train on: make benchmark TEXT=tinyshakespeare.txt))
 endif
 
-.PHONY: train test test-slow lint format settings-reference benchmark setup test-setup
+.PHONY: train test test-slow test-all test-pytorch test-wheel lint format settings-reference benchmark setup test-setup
 .NOTPARALLEL:
 
 # A second `make train` continues the first, or reports that it has finished.
@@ -35,7 +37,20 @@ test: test-setup
 	$(BIN)/python -m pytest $(WORKERS) $(ARGS)
 
 test-slow: test-setup
-	$(BIN)/python -m pytest -m slow $(WORKERS) $(ARGS)
+	$(BIN)/python -m pytest -m 'slow and not exhaustive' $(WORKERS) $(ARGS)
+
+test-all: test-setup test-pytorch test-wheel
+	$(BIN)/python -m pytest -m 'not pytorch' $(WORKERS) $(ARGS)
+
+# PyTorch lies apart, so that the other tests show that nothing else needs it.
+test-pytorch: $(VENV)/.dev $(PYTORCH)/.installed
+	PYTHONPATH=$(CURDIR)/$(PYTORCH) $(BIN)/python -m pytest -m pytorch tests/checkpoint
+
+# The build takes the objects that the set-up has compiled.
+test-wheel: setup
+	rm -rf build dist/dragon_ms-*.whl
+	$(PIP) wheel --quiet --no-deps --wheel-dir dist .
+	.ci/check-install $(CURDIR)/dist/dragon_ms-*.whl $(BIN)/python
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check
@@ -73,6 +88,10 @@ $(VENV)/.dev: pyproject.toml | $(BIN)/pip
 
 $(VENV)/.ascend-sim: pyproject.toml | $(BIN)/pip
 	-$(PIP) install --quiet --editable '.[ascend-sim]'
+	@touch $@
+
+$(PYTORCH)/.installed: | $(BIN)/pip
+	$(PIP) install --quiet --no-compile --upgrade --target $(PYTORCH) torch==2.13.0
 	@touch $@
 
 $(PEER)/.installed: | $(BIN)/pip

@@ -1,5 +1,6 @@
 """The names that `import dragon_ms` offers."""
 
+import string
 import subprocess
 import sys
 
@@ -30,9 +31,12 @@ def test_a_fresh_model_follows_its_seed_and_carries_its_state():
     assert [np.array_equal(encoder, model.export_weights()["encoder"]) for encoder in encoders] == [True, False]
 
 
-def test_a_dataset_comes_from_a_mapping():
-    sample = dragon_ms.build_dataset({"type": "MockDataLoader", "size": 4, "seq_length": 8})[0]
-    assert {"input_ids", "labels", "loss_mask", "position_ids"} <= sample.keys()
+def test_a_dataset_comes_from_a_mapping(tmp_path):
+    (tmp_path / "text.txt").write_text(text := string.ascii_letters * 4)
+    sample = dragon_ms.build_dataset({"type": "TextDataLoader", "path": str(tmp_path / "text.txt"), "seq_length": 8})[0]
+    inputs, labels = (bytes(sample[column].tolist()).decode() for column in ("input_ids", "labels"))
+    assert inputs + labels[-1] == inputs[0] + labels and inputs + labels[-1] in text
+    assert (sample["loss_mask"].tolist(), sample["position_ids"].tolist()) == ([1] * 8, list(range(8)))
 
 
 def test_mistakes():

@@ -1,29 +1,17 @@
 """One tiny job, and words that change its layout: `job("neurons+sequence")`."""
 
-import os
 from functools import partial
 from pathlib import Path
-
-import pytest
 
 from dragon_ms.config import parse_config
 from dragon_ms.parallel.cpu_cluster.processes import rank_tasks, run_together
 from dragon_ms.parallel.layout import Layout
 from dragon_ms.train.run import run
+from tests.tiers import exhaustive, rare, slow  # noqa: F401
 
 ROOT = Path(__file__).parents[2]
 MODEL, MESH, SCHEDULE = "model.model_config.", "parallel_config.", "parallel.pipeline_config."
 GLOBAL_BATCH = 8
-
-exhaustive = pytest.mark.skipif("DRAGON_TEST_ALL_LAYOUTS" not in os.environ, reason="set DRAGON_TEST_ALL_LAYOUTS=1")
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
-
-
-def rare(*values):
-    return pytest.param(*values, marks=[pytest.mark.slow, exhaustive])
 
 
 # Every step is clipped, and eps is large, so that a wrongly scaled gradient changes the norm and the next loss.
@@ -59,13 +47,14 @@ LAYOUT_WORDS = {
     "pipeline4": {MESH + "pipeline_stage": 4},
     "interleave": {MODEL + "pp_interleave_num": 2, SCHEDULE + "pipeline_interleave": True},
     "offset": {MODEL + "offset": [1, -1]},
-    **{name: {SCHEDULE + "pipeline_scheduler": name} for name in ("seqpipe", "seqsmartvpp")},
+    **{name: {SCHEDULE + "pipeline_scheduler": name} for name in ("gpipe", "seqpipe", "seqvpp", "seqsmartvpp")},
     "recompute": {"recompute_config.recompute": True},
     "select": {"recompute_config.select_recompute": True},
 }
 JOB_WORDS = {
     "deep": {MODEL + "n_layer": 4},
     "plain": {MODEL + "fused_kernels": False},
+    "bfloat16": {MODEL + "compute_dtype": "bfloat16"},
     "carried": {
         "training": {"tbptt_chunk_size": 8, "tbptt_persist_across_steps": True, "min_logical_block_size": 64},
     },
