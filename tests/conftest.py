@@ -37,9 +37,7 @@ settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption(
-        "--require-tools", action="store_true", help="a test that lacks a tool fails"
-    )
+    parser.addoption("--require-tools", action="store_true", help="a test that lacks a tool fails")
 
 
 def pytest_collection_modifyitems(items):

@@ -78,6 +78,6 @@ def test_weights_without_a_usable_graph_are_named(scale, threshold, message, mon
 
 
 @pytest.mark.slow
-def test_32768_neurons_fit_in_two_gigabytes():
+def test_32768_neurons_fit_in_600_mib():
     edges, peak_mib = map(float, subprocess.check_output([sys.executable, "-c", LARGE_MODEL]).split())
-    assert edges > 15 * 32768 and peak_mib * 2**20 < 2e9
+    assert edges > 15 * 32768 and peak_mib < 600

@@ -12,6 +12,7 @@ import pytest
 import dragon_ms
 from dragon_ms.run_folder.metrics import read_metrics
 from tests.data.corpora import write_corpus
+from tests.tiers import rare, slow
 
 CONFIG = Path(__file__).parents[2] / "configs" / "mindformers" / "bdh.yaml"
 STEPS = 6
@@ -55,7 +56,7 @@ def test_its_losses_are_ours(tmp_path):
     np.testing.assert_allclose(theirs[:STEPS], ours[:STEPS], rtol=0, atol=2e-5)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_it_learns_with_dropout(tmp_path):
     plain, dropping = (
         logged_losses(in_mindformers(tmp_path / f"{rate}", f"model.model_config.dropout={rate}")) for rate in (0, 0.3)
@@ -67,11 +68,11 @@ def test_it_learns_with_dropout(tmp_path):
 @pytest.mark.parametrize(
     ("override", "message"),
     [
-        ("model.model_config.n_embed=8", "did you mean n_embd"),
+        rare("model.model_config.n_embed=8", "did you mean n_embd"),
         ("training.tbptt_chunk_size=8", "would ignore training"),
-        ("optimizer.weight_decay_final=0", "would ignore optimizer.weight_decay_final"),
-        ("optimizer.type=BitNetAdamW", "has no BitNetAdamW"),
-        ("lr_schedule={type: cosine, learning_rate: 0.1}", "has no schedule cosine"),
+        rare("optimizer.weight_decay_final=0", "would ignore optimizer.weight_decay_final"),
+        rare("optimizer.type=BitNetAdamW", "has no BitNetAdamW"),
+        slow("lr_schedule={type: cosine, learning_rate: 0.1}", "has no schedule cosine"),
     ],
 )
 def test_a_key_that_mindformers_would_pass_over_is_refused(tmp_path, override, message):

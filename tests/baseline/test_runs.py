@@ -8,6 +8,7 @@ import yaml
 from dragon_ms.config import load_config
 from dragon_ms.planning import make_plan, rehearsal
 from tests.data.corpora import GOLDEN
+from tests.tiers import rare
 from tests.train.conftest import RUN, assert_resumes, assert_same_run, job, records, reused_graphs, shared_step, train  # noqa: F401
 
 TINY = {"model_type": "telechat3", "n_layer": 1, "n_embd": 16, "n_head": 4, "num_key_value_heads": 2, "seq_length": 16}
@@ -62,7 +63,7 @@ def test_telechat3_runs_with_overrides_for_device_sizes_layout_and_data(shared_d
     assert list(records(tmp_path)) == [1, 2]
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_eight_layers_of_telechat3_pass_plan_for_its_16_ranks(shared_data, dragon, tmp_path):
     shallow = ["model.model_config.num_hidden_layers=8", "recompute_config.recompute=[[1, 1], [1, 1]]"]
     outcome = dragon("plan", "--config", shared_data("telechat3.yaml"), "--output_dir", tmp_path, "--options", *shallow)
@@ -86,7 +87,7 @@ def test_use_flash_attention_keeps_no_scores_and_changes_no_result(train, assert
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("flash", [False, True])
+@pytest.mark.parametrize("flash", [rare(False), True])
 def test_a_split_layout_gives_one_processs_results(flash, tmp_path):
     layout = {"model_parallel": 2, "pipeline_stage": 2, "micro_batch_num": 2, "use_seq_parallel": True}
     overrides = {"use_parallel": True, "parallel_config": layout, "parallel.enable_parallel_optimizer": True}

@@ -113,6 +113,7 @@ def test_a_compiled_half_precision_model_gets_exact_frequencies(dragon, tmp_path
     np.testing.assert_allclose(frequencies, state["attn.freqs"].reshape(-1), rtol=1e-6)
 
 
+@pytest.mark.pytorch
 def test_pytorch_files_are_read_and_written(dragon, tmp_path):
     torch = pytest.importorskip("torch")
     state = {name: torch.from_numpy(tensor) for name, tensor in load_file(PATHWAY).items()}

@@ -12,6 +12,7 @@ from dragon_ms.checkpoint.merge import merge_models
 from dragon_ms.data import ByteTokenizer, PretokenizedTokenizer
 from dragon_ms.errors import CheckpointError
 from tests.checkpoint.helpers import SETTINGS, assert_same, training_state
+from tests.tiers import rare, slow
 
 BYTES = ByteTokenizer()
 FANOUT = {"type": "geometric", "min_latent_total": 16}
@@ -69,7 +70,7 @@ OTHER_MODELS = {
     "changes",
     [
         pytest.param({}, id="rope"),
-        *(pytest.param(changes, id=name, marks=pytest.mark.slow) for name, changes in OTHER_MODELS.items()),
+        *((slow if name == "mamba" else rare)(changes, id=name) for name, changes in OTHER_MODELS.items()),
     ],
 )
 def test_a_model_merged_with_itself_gives_the_same_logits(dragon, trained, changes):

@@ -69,6 +69,7 @@ def test_a_depth_that_contradicts_the_file_is_refused(dragon, tmp_path):
     assert "saved with n_layer 3, but --n_layer is 6" in err
 
 
+@pytest.mark.pytorch
 @pytest.mark.parametrize("config", [{"n_layer": 3}, argparse.Namespace(n_layer=3)], ids=["table", "object"])
 def test_a_trainers_pytorch_checkpoint_gives_its_model_and_depth(config, imported, tmp_path):
     torch = pytest.importorskip("torch")

@@ -14,6 +14,7 @@ from dragon_ms.parallel.layout import Layout
 from dragon_ms.runtime.child import Task, run_child
 from tests.gpu import cuda
 from tests.parallel.jobs import MODEL, ROOT
+from tests.tiers import sweep
 
 pytestmark = pytest.mark.skipif(not cuda.PLUGIN.exists(), reason="this MindSpore has no GPU plugin")
 
@@ -46,7 +47,9 @@ def compile_step(config):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("file", sorted(path.name for path in (ROOT / "configs/gpu").glob("*.yaml")))
+@pytest.mark.parametrize(
+    "file", sweep(sorted(path.name for path in (ROOT / "configs/gpu").glob("*.yaml")), "pretrain.yaml")
+)
 def test_every_operator_of_a_shipped_job_has_a_gpu_kernel(file, with_cuda, tmp_path):
     """The stand-in has less memory than the files' max_device_memory, which must not matter."""
     config = load_config(ROOT / "configs/gpu" / file, SMALL | {"output_dir": str(tmp_path)})

@@ -15,12 +15,12 @@ from dragon_ms.errors import CheckpointError
 from dragon_ms.run_folder.metrics import read_metrics
 from tests.low_bit.setups import SETUPS, on_integers, quant
 from tests.model.cases import lively_weights, settings_of
+from tests.tiers import rare, slow
 from tests.train.conftest import assert_same_run, job, reused_graphs, shared_step, train  # noqa: F401
 from tests.train.tiny import batch_of, make_step, snapshot, tiny_config
 
 STREAMS = ("--training", "{tbptt_chunk_size: 8, tbptt_persist_across_steps: true, min_logical_block_size: 64}")
 RECOMPUTING = on_integers(saved_activations={"mode": "quantized_cache_recompute_exp"})
-slow = pytest.mark.slow
 
 
 def flags(model):
@@ -38,11 +38,9 @@ def export_of(folder, keys):
     "model",
     [
         pytest.param(RECOMPUTING | {"rho": {"compression": "int8_block_exp"}}, id="recomputing, int8 rho"),
-        pytest.param(quant() | {"rho": {"precision": "bf16"}}, id="bf16 rho", marks=slow),
-        pytest.param(
-            quant() | {"rho": {"compression": "ternary_block_exp"}, "fused_kernels": False}, id="plain", marks=slow
-        ),
-        *(pytest.param(SETUPS[name], id=name, marks=slow) for name in ("strict b1 on integers", "unsigned y", "rwkv8")),
+        rare(quant() | {"rho": {"precision": "bf16"}}, id="bf16 rho"),
+        slow(quant() | {"rho": {"compression": "ternary_block_exp"}, "fused_kernels": False}, id="plain"),
+        *(rare(SETUPS[name], id=name) for name in ("strict b1 on integers", "unsigned y", "rwkv8")),
     ],
 )
 def test_a_run_learns_resumes_and_survives_its_packed_export(model, train, dragon, job, assert_same_run):  # noqa: F811
@@ -87,7 +85,7 @@ def test_generate_and_eval_run_from_the_packed_weights(tmp_path, dragon, monkeyp
     assert outputs[0] == outputs[1]
 
 
-@slow
+@pytest.mark.slow
 def test_saved_activations_change_no_loss_and_barely_the_gradient():
     batch, results = batch_of(np.random.default_rng(0).integers(0, 20, (2, 17))), []
     for mode in ("disabled", "quantized_cache_exp", "quantized_cache_recompute_exp"):

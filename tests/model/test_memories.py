@@ -19,6 +19,7 @@ from tests.eager import eager_mode
 from tests.model import memory_equations
 from tests.model.memory_harness import MEMORIES, Harness, settings_of, shaken_weights
 from tests.ops.state_space.runs import assert_close, seeds_for
+from tests.tiers import sweep
 
 TOLERANCE = 1e-4
 every_memory = pytest.mark.parametrize("memory", MEMORIES)
@@ -69,7 +70,7 @@ def assert_forms_follow_the_equations(settings, weights, call):
 
 
 @every_memory
-@pytest.mark.parametrize("length", [1, 63, 65, 500])
+@pytest.mark.parametrize("length", sweep([1, 63, 65, 500], 1, 65))
 def test_output_state_and_all_gradients_follow_the_equations(memory, length):
     settings = settings_of(memory)
     call = draw_call(settings, length, seed=length, rows=1 if length == 500 else 3)

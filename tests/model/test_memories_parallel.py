@@ -5,6 +5,7 @@ import pytest
 from dragon_ms.config import parse_config
 from dragon_ms.planning.rehearsal import rehearse, shrink
 from tests.model.memory_harness import MEMORIES
+from tests.tiers import rare
 
 JOB = {"use_parallel": True, "runner_config": {"batch_size": 2}, "runner_wrapper": {"use_clip_grad": True}}
 MODEL = {"n_layer": 1, "n_embd": 10, "n_head": 2, "dropout": 0.1}
@@ -24,13 +25,13 @@ CHANGES = {
 @pytest.mark.parametrize(
     ("memory", "layout"),
     [
-        ("rwkv8", "context"),
+        rare("rwkv8", "context"),
         ("rwkv8", "neurons+plain"),
-        ("rwkv8", "heads+carried"),
+        rare("rwkv8", "heads+carried"),
         ("mamba1", "pipeline+recompute"),
-        ("mamba1", "neurons+plain"),
+        rare("mamba1", "neurons+plain"),
         ("mamba2", "context"),
-        ("mamba2", "neurons+plain"),
+        rare("mamba2", "neurons+plain"),
         ("mamba3", "sequence+carried"),
     ],
 )

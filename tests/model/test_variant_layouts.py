@@ -6,6 +6,7 @@ from dragon_ms.config import parse_config
 from dragon_ms.planning import make_plan
 from dragon_ms.planning.rehearsal import rehearse
 from tests.model.cases import VARIANTS, connector, on
+from tests.tiers import rare
 
 pytestmark = pytest.mark.slow
 
@@ -41,7 +42,7 @@ def job(model, mesh, pipeline=(), **sections):
     ("model", "mesh", "pipeline"),
     [
         (BLOCKS, PIPELINE, CACHE),
-        (
+        rare(
             {**WINDOWS, **connector("mhc", num_streams=2, num_views=2, mhc_iters=1, mhc_tau=4.0, dropout=0.1)},
             {"data_parallel": 2},
             {},
@@ -61,7 +62,7 @@ def test_two_ranks_train_like_one_process(model, mesh, pipeline, tmp_path):
 
 @pytest.mark.parametrize(
     ("pipeline", "tensors", "item_bytes"),
-    [({}, 4, 4), (CACHE | {"cache": {"transport_dtype": "bf16"}}, 2, 2)],
+    [rare({}, 4, 4), (CACHE | {"cache": {"transport_dtype": "bf16"}}, 2, 2)],
     ids=["whole_history", "cache_in_bf16"],
 )
 def test_what_the_compiled_graph_sends(pipeline, tensors, item_bytes, tmp_path):

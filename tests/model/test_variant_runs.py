@@ -1,5 +1,7 @@
 """Each variant trains, resumes bit for bit, and survives an export."""
 
+import shutil
+
 import numpy as np
 import pytest
 
@@ -9,14 +11,14 @@ from dragon_ms.config import parse_config
 from dragon_ms.model.init import initial_weights
 from dragon_ms.run_folder.metrics import read_metrics
 from tests.model.cases import TINY, VARIANTS, on
+from tests.tiers import rare, slow
 
 TEXT = "".join(f"{number % 7} and 1 make {number % 7 + 1}.\n" for number in range(60))
 RUNS = VARIANTS | {"trigger": {"summary_memory": on(chunk_tokens=3, last_layers=1, write_trigger_text="and")}}
-QUICK = ("trigger",)
 STEPS = 4
 
 
-def train(folder, keys, steps):
+def train(folder, keys):
     """The state is carried from step to step, and 7 tokens leave windows open, so a checkpoint must hold it all."""
     model = {**TINY, **keys, "vocab_size": None, "seq_length": 7, "dropout": 0.1}
     job = {
@@ -25,7 +27,8 @@ def train(folder, keys, steps):
         "do_eval": False,
         "model": {"model_config": model},
         "train_dataset": {"data_loader": {"type": "TextDataLoader", "path": str(folder.parent / "corpus.txt")}},
-        "runner_config": {"batch_size": 2, "max_steps": steps},
+        "runner_config": {"batch_size": 2, "max_steps": STEPS},
+        "callbacks": [{"type": "CheckpointMonitor", "save_checkpoint_steps": STEPS // 2}],
         "training": {"tbptt_chunk_size": 7, "tbptt_persist_across_steps": True, "min_logical_block_size": 70},
         "optimizer": {"learning_rate": 0.05},
         "generation": {"sample_after_training": False},
@@ -39,9 +42,9 @@ def train(folder, keys, steps):
 
 def check_run(name, folder, dragon):
     (folder / "corpus.txt").write_text(TEXT)
-    losses, tensors = train(folder / "whole", RUNS[name], STEPS)
-    train(folder / "resumed", RUNS[name], STEPS // 2)
-    np.testing.assert_equal(train(folder / "resumed", RUNS[name], STEPS), (losses, tensors))
+    losses, tensors = train(folder / "whole", RUNS[name])
+    shutil.rmtree(shutil.copytree(folder / "whole", folder / "resumed") / f"checkpoint/step_{STEPS:08}")
+    np.testing.assert_equal(train(folder / "resumed", RUNS[name]), (losses, tensors))
     assert losses[-1] < losses[0] - 0.3
 
     assert dragon("convert", folder / "whole", folder / "export").status == 0
@@ -55,7 +58,7 @@ def check_run(name, folder, dragon):
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[] if name in QUICK else [pytest.mark.slow]) for name in RUNS]
+    "name", ["trigger", slow("mhc_static"), *(rare(name) for name in RUNS if name not in ("trigger", "mhc_static"))]
 )
 def test_train_resume_and_export(name, tmp_path, dragon):
     """In graph mode: the last bits of eager gradients differ from run to run."""

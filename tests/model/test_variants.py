@@ -10,6 +10,7 @@ from dragon_ms.model.bdh.variants.copies import ROWS, TOKENS, Copies
 from dragon_ms.ops.core.dropout import keep_mask, neuron_keys, token_keys
 from tests.model import cases
 from tests.model.cases import VARIANTS, connector, lively_model, on, some_tokens
+from tests.tiers import sweep
 
 each_variant = pytest.mark.parametrize("name", VARIANTS)
 PIECES = [(1, 1), (2, 0), (5, 3), (3, 7)]
@@ -71,7 +72,7 @@ def test_the_recurrences_loop_in_a_compiled_graph():
     cases.check_training_pass(*lively_model(VARIANTS["y_windows"]))
 
 
-@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("seed", sweep(range(5), 0, 1, 2))
 def test_random_combinations(seed, eager):
     model, weights = lively_model(random_combination(seed))
     ids = some_tokens(2, 11)

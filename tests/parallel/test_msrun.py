@@ -15,7 +15,8 @@ import pytest
 from dragon_ms.checkpoint import open_checkpoint
 from dragon_ms.config import dump_config, load_config
 from dragon_ms.planning.rehearsal import compare
-from tests.parallel.jobs import MESH, MODEL, ROOT, job, rare, train
+from tests.parallel.jobs import MESH, MODEL, ROOT, job, train
+from tests.tiers import rare
 
 pytestmark = pytest.mark.slow
 
@@ -59,6 +60,7 @@ def start():
             os.kill(pid, signal.SIGKILL)
 
 
+@pytest.mark.exhaustive
 def test_the_pretraining_layout_matches_one_process_and_resumes_on_two_ranks_and_one(start, tmp_path):
     def pretraining(name, **keys):
         small = {MODEL + "n_embd": 16, MODEL + "latent_total": 128, MODEL + "seq_length": 16}
@@ -88,6 +90,7 @@ def test_plain_data_parallelism_runs_on_the_stock_collectives(start, trained, tm
     assert compare(tmp_path / "run", trained("")).agrees
 
 
+@pytest.mark.exhaustive
 def test_the_command_that_recipe_prints_trains(dragon, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("mine.yaml").write_text(dump_config(job("replicas", output_dir="run", **{"runner_config.max_steps": 2})))

@@ -13,7 +13,8 @@ from dragon_ms.parallel.cpu_cluster.processes import rank_tasks, run_together
 from dragon_ms.planning.rehearsal import compare, rehearse
 from dragon_ms.train.run import run
 from tests.data.corpora import write_corpus
-from tests.parallel.jobs import job, rare, slow, train, without_layout
+from tests.parallel.jobs import job, train, without_layout
+from tests.tiers import rare, slow
 
 
 @pytest.mark.parametrize(
@@ -22,15 +23,18 @@ from tests.parallel.jobs import job, rare, slow, train, without_layout
         "replicas",
         "data+optimizer",
         "neurons+sequence+vocabulary+recompute",
-        "context",
+        slow("context"),
         "pipeline",
         slow("heads+sequence+vocabulary+select+plain"),
         slow("pipeline+interleave+seqpipe+deep"),
         slow("neurons+carried"),
         slow("data+optimizer+muon"),
-        slow("data4+optimizer+pairs+bitnet"),
+        rare("data4+optimizer+pairs+bitnet"),
         slow("data+pipeline+optimizer+buffers"),
         rare("pipeline+offset+seqsmartvpp+deep"),
+        rare("pipeline+gpipe"),
+        rare("pipeline+interleave+seqvpp+deep"),
+        rare("pipeline4+deep"),
     ],
 )
 def test_a_layout_gives_the_losses_norms_and_tensors_of_one_process(words, trained):
@@ -40,8 +44,17 @@ def test_a_layout_gives_the_losses_norms_and_tensors_of_one_process(words, train
     assert comparison.agrees, comparison
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("layout", ["neurons", "pipeline"])
+def test_so_does_bfloat16_within_its_rounding(layout, trained):
+    figures = compare(trained(f"{layout}+bfloat16"), trained("bfloat16")).figures
+    assert len(figures) == 2 * 10 + 1
+    assert all(figure.difference < 2**-6 for figure in figures), figures  # two of its steps
+    assert not compare(trained(f"{layout}+bfloat16"), trained("")).agrees  # so the ranks did round
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("layout", ["data+optimizer", "neurons", "pipeline"])
+@pytest.mark.parametrize("layout", [rare("data+optimizer"), "neurons", rare("pipeline")])
 def test_so_does_a_low_bit_model_until_rounding_moves_a_code(layout, trained):
     comparison = compare(trained(f"{layout}+ternary"), trained("ternary"))
     assert comparison.agrees, comparison
@@ -52,7 +65,7 @@ def resumed(words, source, folder, **keys):
     return job(words, output_dir=str(folder), **start, **keys)
 
 
-@pytest.mark.parametrize("words", ["data+optimizer", slow("data+optimizer+muon")])
+@pytest.mark.parametrize("words", ["data+optimizer", rare("data+optimizer+muon")])
 def test_a_resume_on_the_same_layout_is_bit_exact(words, trained, tmp_path):
     first = trained(words)
     comparison = compare(train(resumed(words, first, tmp_path / "run")), first)

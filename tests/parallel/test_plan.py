@@ -16,7 +16,8 @@ from dragon_ms.planning import make_plan
 from dragon_ms.planning.rehearsal import Comparison, Figure, shrink
 from dragon_ms.planning.settings import with_data_if_present
 from dragon_ms.runtime.child import ChildError
-from tests.parallel.jobs import ROOT, exhaustive, job, rare, slow
+from tests.parallel.jobs import ROOT, job
+from tests.tiers import rare, sweep
 
 CONFIGS = sorted(str(file.relative_to(ROOT)) for file in (ROOT / "configs").rglob("*.yaml"))
 KERNELS = ("encode", "linear_attention", "gate_decode")
@@ -102,7 +103,8 @@ def test_only_save_strategy_plans_beside_a_runs_own_files(dragon, tmp_path):
     assert "AllReduce" in out
 
 
-@pytest.mark.parametrize("file", [(slow if "bdh_800m" in file else rare)(file) for file in CONFIGS])
+@pytest.mark.slow
+@pytest.mark.parametrize("file", sweep(CONFIGS, "configs/ascend/bdh_25m.yaml"))
 def test_every_shipped_file_passes_plan_and_fits(file, dragon, tmp_path):
     status, out, error = dragon("plan", "--config", ROOT / file, "--output_dir", tmp_path, "--json")
     assert status == 0, error
@@ -125,8 +127,7 @@ def test_a_plan_works_where_the_ascend_plugin_loads(target, options, form, tmp_p
     assert ["AllReduce", "model"] in [[kind["operation"], kind["across"]] for kind in stage["traffic"]]
 
 
-@pytest.mark.slow
-@exhaustive
+@pytest.mark.exhaustive
 def test_a_recipe_for_64_ranks_passes_plan(dragon, tmp_path):
     cluster = ["--num_nodes", 8, "--devices_per_node", 8, "--context_parallel", 2, "--sequence_parallel"]
     assert dragon("recipe", "pretrain", *cluster, "-o", tmp_path / "job.yaml").status == 0

@@ -1,6 +1,5 @@
 """Sink mode, as far as it goes without a device: the host's end of the queue, and the graph that reads the other."""
 
-import logging
 from functools import partial
 
 import numpy as np
@@ -10,9 +9,11 @@ from dragon_ms import runtime
 from dragon_ms.parallel import World
 from dragon_ms.parallel.cpu_cluster.processes import run_together
 from dragon_ms.planning.compiled_graph import read_graph
+from dragon_ms.planning.rehearsal import compare
 from dragon_ms.planning.stage import dry_environment
 from dragon_ms.runtime.child import Task
-from tests.parallel.jobs import job, rare
+from tests.parallel.jobs import job, train
+from tests.tiers import rare
 
 
 def pass_through_the_queue():
@@ -35,14 +36,12 @@ def test_pieces_leave_the_queue_once_and_in_order(tmp_path):
     assert rows == [[[1, 1], [0.5]], [[2, 2], [1.0]], [[3, 3], [1.5]]]
 
 
-def test_a_cpu_turns_it_off_with_a_notice(caplog):
-    runtime.configure()
-    from dragon_ms.train.step.train_step import make_step
+def test_a_cpu_says_that_it_is_off_and_trains_as_without_it(trained, tmp_path):
+    folder = train(job(output_dir=str(tmp_path / "run"), **{"runner_config.sink_mode": True}))
+    comparison = compare(folder, trained(""))
 
-    config = job(**{"runner_config.sink_mode": True})
-    with caplog.at_level(logging.INFO):
-        make_step(config, config.model_settings, World())
-    assert "sink_mode is off" in caplog.text
+    assert "sink_mode is off" in (folder / "log/rank_0/info.log").read_text()
+    assert {figure.difference for figure in comparison.figures} | set(comparison.tensors.values()) == {0}
 
 
 def compile_sunk(config, rank):

@@ -4,6 +4,7 @@ import pytest
 
 from dragon_ms.config import load_config, parse_config
 from dragon_ms.planning.rehearsal import rehearse, shrink
+from tests.tiers import rare
 from tests.train.test_gdpo import GDPO, JOB, write_task
 from tests.train.tiny import MODEL
 
@@ -13,10 +14,12 @@ pytestmark = pytest.mark.slow
 @pytest.mark.parametrize(
     "layout",
     [
-        {
-            "parallel_config": {"data_parallel": 2, "model_parallel": 2, "vocab_emb_dp": False},
-            "parallel": {"enable_parallel_optimizer": True},
-        },
+        rare(
+            {
+                "parallel_config": {"data_parallel": 2, "model_parallel": 2, "vocab_emb_dp": False},
+                "parallel": {"enable_parallel_optimizer": True},
+            }
+        ),
         {"parallel_config": {"pipeline_stage": 2, "micro_batch_num": 2}},
     ],
     ids=["sliced", "pipeline"],

@@ -5,6 +5,7 @@ import dataclasses
 import pytest
 
 from dragon_ms.ops.backends.ascend.toolchain import compiler_missing
+from tests.tiers import slow, sweep
 
 pytest.importorskip("ascendnpuir", reason=compiler_missing())
 
@@ -36,21 +37,23 @@ def assert_passes(call):
     assert 0 < max(report.interpreted, report.compiled) <= checks.TOLERANCES[call.spec.compute_dtype]
 
 
-@pytest.mark.parametrize("name", QUICK)
+@pytest.mark.parametrize(
+    "name", ["encode", "attention", "scan", *map(slow, ["gate", "decay by token", "decay by key"])]
+)
 def test_each_operator_in_one_type(name):
     assert_passes(QUICK[name])
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dtype", COMPUTE_TYPES)
-@pytest.mark.parametrize("name", SUITE)
+@pytest.mark.parametrize("dtype", sweep(COMPUTE_TYPES, "bfloat16"))
+@pytest.mark.parametrize("name", sweep(SUITE, "rope-state"))
 def test_every_kernel_in_every_type(name, dtype):
     assert_passes(suite.simulated_calls(dtype)[name])
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("length", [1, 64, 128])
-@pytest.mark.parametrize("name", QUICK)
+@pytest.mark.parametrize("length", sweep([1, 64, 128], 1, 64))
+@pytest.mark.parametrize("name", sweep(QUICK, "attention"))
 def test_one_token_and_whole_chunks(name, length):
     assert_passes(dataclasses.replace(QUICK[name], length=length))
 
@@ -81,7 +84,7 @@ def test_what_the_kernels_cannot_run_is_declined(call, reason):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dtype", COMPUTE_TYPES)
+@pytest.mark.parametrize("dtype", sweep(COMPUTE_TYPES, "bfloat16"))
 def test_the_extremes_that_are_not_declined_compile(dtype):
     specs = [GateDecodeSpec(heads=1, width=width, neurons=512, dropout=0.1) for width in (16, 128, 512, 1024)]
     specs += [SelectiveScanSpec(channels=512, state_size=size) for size in (64, 128)]

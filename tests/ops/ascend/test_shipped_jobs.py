@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from dragon_ms.ops.backends.ascend.toolchain import compiler_missing
+from tests.tiers import rare, sweep
 
 pytest.importorskip("ascendnpuir", reason=compiler_missing())
 
@@ -32,14 +33,14 @@ def faults(calls, chip):
     return checks.compiled([launch for call in everything for launch in call.launches()], chip).faults
 
 
-@pytest.mark.parametrize("chip", [lowering.CHIPS[0], pytest.param(lowering.CHIPS[1], marks=pytest.mark.slow)])
+@pytest.mark.parametrize("chip", [lowering.CHIPS[0], rare(lowering.CHIPS[1])])
 def test_every_job_compiles_without_overflow_or_scalar_loops(chip):
     assert [faults(calls_of(file), chip) for file in FILES] == [[]] * len(FILES)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("chip", lowering.CHIPS)
-@pytest.mark.parametrize("memory", MEMORIES)
+@pytest.mark.parametrize("chip", sweep(lowering.CHIPS, lowering.CHIPS[0]))
+@pytest.mark.parametrize("memory", sweep(MEMORIES, "mamba2_state_space_duality"))
 def test_so_does_every_job_with_another_memory(memory, chip):
     assert [faults(calls_of(file, memory), chip) for file in FILES] == [[]] * len(FILES)
 

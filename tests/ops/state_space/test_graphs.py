@@ -6,6 +6,7 @@ from dragon_ms import runtime
 from dragon_ms.verify.operators import selftest, state_space_checks
 
 
+@pytest.mark.exhaustive  # in CI, tests/native/test_other_builds.py runs the whole self-test
 @pytest.mark.parametrize("check", state_space_checks.checks(), ids=lambda check: check.name)
 def test_a_compiled_cpp_form_matches_its_reference(check):
     runtime.configure()

@@ -14,6 +14,7 @@ from dragon_ms.verify.operators.state_space_checks import check_of
 from dragon_ms.verify.operators.state_space_samples import SPECS, Draws, arguments
 from tests.eager import eager_mode
 from tests.ops.state_space.runs import assert_close, runner, seeds_for
+from tests.tiers import sweep
 
 FORMS = [
     pytest.param(spec, form, id=f"{name}-{form}")
@@ -55,13 +56,13 @@ def test_the_reference_gradients_are_the_derivatives(spec):
         assert (gradient * direction).sum() == pytest.approx(slope, rel=1e-6, abs=1e-6), place
 
 
-@pytest.mark.parametrize("length", [1, 63, 65, 500])
+@pytest.mark.parametrize("length", sweep([1, 63, 65, 500], 1, 65))
 @pytest.mark.parametrize(("spec", "form"), FORMS)
 def test_outputs_states_and_gradients_at_awkward_lengths(spec, form, length):
     assert_matches_reference(spec, form, Draws(length, seed=length))
 
 
-@pytest.mark.parametrize("log_decay", [0.0, -20.0, -100.0, "mixed"])
+@pytest.mark.parametrize("log_decay", sweep([0.0, -20.0, -100.0, "mixed"], "mixed"))
 @pytest.mark.parametrize(("spec", "form"), [case for case in FORMS if isinstance(case.values[0], DECAYING)])
 def test_65_tokens_at_extreme_decay(spec, form, log_decay):
     assert_matches_reference(spec, form, Draws(65, log_decay))
