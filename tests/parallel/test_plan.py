@@ -114,7 +114,7 @@ def test_every_shipped_file_passes_plan_and_fits(file, dragon, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "options", "form"),
-    [("CPU", [], "native"), pytest.param("Ascend", ["--backend", "--kernels"], "triton", marks=needs_triton)],
+    [rare("CPU", [], "native"), pytest.param("Ascend", ["--backend", "--kernels"], "triton", marks=needs_triton)],
 )
 def test_a_plan_works_where_the_ascend_plugin_loads(target, options, form, tmp_path):
     keys = {"context.device_target": target, "model.model_config.n_layer": 1, "output_dir": str(tmp_path / "run")}
