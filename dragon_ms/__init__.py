@@ -13,18 +13,22 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from dragon_ms import train
     from dragon_ms.config import load_config
+    from dragon_ms.config.registry import register
     from dragon_ms.data import build_dataset
     from dragon_ms.inference.generation import generate
     from dragon_ms.inference.loading import build_model, load
+    from dragon_ms.train.callbacks.base import Callback
 
-__all__ = ["build_dataset", "build_model", "generate", "load", "load_config", "train"]
+__all__ = ["Callback", "build_dataset", "build_model", "generate", "load", "load_config", "register", "train"]
 
 _HOMES = {
+    "Callback": "train.callbacks.base",
     "build_dataset": "data",
     "build_model": "inference.loading",
     "generate": "inference.generation",
     "load": "inference.loading",
     "load_config": "config",
+    "register": "config.registry",
 }
 
 

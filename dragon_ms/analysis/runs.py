@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dragon_ms.checkpoint import StoredModel, open_model
-from dragon_ms.config.loader.paths import expand_home
+from dragon_ms.config.loader.section import expand_home
 from dragon_ms.config.loader.yaml_file import read_yaml
 from dragon_ms.errors import CheckpointError
 from dragon_ms.model.weights import parameter_count

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 KEY_OF_FLAG = {
     "run_mode": "run_mode",
     "output_dir": "output_dir",
+    "register_path": "register_path",
     "seed": "seed",
     "device_target": "context.device_target",
     "device_id": "context.device_id",

@@ -21,7 +21,6 @@ from pydantic import (
 
 from dragon_ms.config import dialects
 from dragon_ms.config.credentials import redacted
-from dragon_ms.config.loader.paths import expand_home
 from dragon_ms.config.loader.section import (
     BadKey,
     Count,
@@ -32,6 +31,7 @@ from dragon_ms.config.loader.section import (
     Section,
     Seed,
     Text,
+    expand_home,
     spelled,
 )
 from dragon_ms.config.tokenizer import TokenizerSettings as TokenizerSettings

@@ -17,7 +17,7 @@ TOP_LEVEL = Dialect(
         *("train_dataset_task", "eval_dataset_task", "eval_callbacks", "metric", "print_separate_loss"),
         *("load_ckpt_format", "load_ckpt_async", "src_strategy_path_or_dir", "transform_process_num", "balanced_load"),
         *("reshard_worker_num", "layer_decay", "lr_scale_factor", "init_start_profile", "profile_pipeline", "mstx"),
-        *("profile_level", "auto_tune", "filepath_prefix", "autotune_per_step", "exclude_cann_cpu", "register_path"),
+        *("profile_level", "auto_tune", "filepath_prefix", "autotune_per_step", "exclude_cann_cpu"),
         *("postprocess_use_numpy", "save_file", "ckpt_use_legacy_format"),
     ),
     refused={

@@ -14,7 +14,8 @@ from dragon_ms.config.loader.section import Count, Natural, OptionalCount, Optio
 from dragon_ms.config.model.architecture import Architecture
 from dragon_ms.config.model.bdh import ModelSection, SequenceKernel
 from dragon_ms.config.parallel import ParallelConfig, ParallelSettings, RecomputeConfig
-from dragon_ms.config.training.callbacks import Callback, CheckpointMonitor, MFLossMonitor, TensorBoardSettings
+from dragon_ms.config.registry import Chosen
+from dragon_ms.config.training.callbacks import CallbackSettings, CheckpointMonitor, MFLossMonitor, TensorBoardSettings
 from dragon_ms.config.training.optimization import LossScale, OptimizerSettings, RunnerWrapper
 from dragon_ms.config.training.run import ContextSettings, LaunchMode, RunnerConfig, TrainingSettings
 from dragon_ms.config.training.schedules import Schedule, default_schedule
@@ -32,6 +33,8 @@ class Config(Section, dialect=dialects.TOP_LEVEL):
     """Seed of the first weights, the batches and dropout."""
     output_dir: UserPath = Path("output")
     """The run's folder."""
+    register_path: OptionalPath = None
+    """A folder of your own callbacks, datasets, memories and schedules, which is imported."""
     load_checkpoint: OptionalPath = None
     """A run folder, a checkpoint or an export to start from. Without `resume_training` only its weights are read."""
     resume_training: bool = False
@@ -89,7 +92,7 @@ class Config(Section, dialect=dialects.TOP_LEVEL):
     """MindSpore's parallel context."""
     recompute_config: RecomputeConfig = Field(default_factory=RecomputeConfig)
     """Recomputed activations."""
-    callbacks: Annotated[tuple[Callback, ...], BeforeValidator(lambda entries: entries or ())] = ()
+    callbacks: Annotated[tuple[Chosen[CallbackSettings], ...], BeforeValidator(lambda entries: entries or ())] = ()
     """Logging and saving. A callback that is not listed runs with its defaults."""
     tensorboard: TensorBoardSettings = Field(default_factory=TensorBoardSettings)
     """TensorBoard."""

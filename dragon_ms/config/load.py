@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,10 +10,12 @@ from typing import Any
 from dragon_ms.config.job import Config
 from dragon_ms.config.loader.errors import validate
 from dragon_ms.config.loader.merge import Overrides, apply_overrides, read_with_bases
+from dragon_ms.config.loader.section import expand_home
 from dragon_ms.config.loader.yaml_file import Document, to_yaml
 from dragon_ms.config.model.architecture import Architecture
 from dragon_ms.config.model.bdh import architecture_of
 from dragon_ms.config.notice import keys_without_effect
+from dragon_ms.config.registry import import_parts, is_for_mindformers
 
 logger = logging.getLogger(__name__)
 
@@ -20,6 +23,14 @@ logger = logging.getLogger(__name__)
 def load_config(path: str | Path, overrides: Overrides = ()) -> Config:
     """Reads a YAML file over its `base_config` files, applies the overrides, and checks the result."""
     return parse_document(read_with_bases(Path(path)), overrides)
+
+
+def read_run_config(path: Path) -> Config:
+    """The config.yaml of a stored run, for its data. Nothing is imported, so what only trains is left out."""
+    document = read_with_bases(path)
+    for key in ("register_path", "callbacks", "lr_schedule"):
+        document.values.pop(key, None)
+    return validate(Config, document.values, document.origins)
 
 
 def parse_config(mapping: Mapping[str, Any], overrides: Overrides = ()) -> Config:
@@ -51,7 +62,22 @@ def dump_config(config: Config) -> str:
 def parse_document(document: Document, overrides: Overrides = ()) -> Config:
     """Applies the overrides in place, checks the result, and logs the keys that have no effect."""
     apply_overrides(document, overrides)
+    unread = _import_register_path(document)
     config = validate(Config, document.values, document.origins)
-    if keys := keys_without_effect(config, document.values):
+    if keys := [*unread, *keys_without_effect(config, document.values)]:
         logger.warning("These keys have no effect here: %s", ", ".join(keys))
     return config
+
+
+def _import_register_path(document: Document) -> list[str]:
+    """Returns the key if it has no effect. MindFormers' files name their own code with it, which may not be here."""
+    written = document.values.get("register_path")
+    if not written or not isinstance(written, str | Path | int | float):
+        return []
+    folder = expand_home(str(written))
+    if not os.path.exists(folder):
+        logger.warning("register_path is %s, which does not exist", folder)
+    elif not is_for_mindformers(folder):
+        import_parts(folder)
+        return []
+    return ["register_path"]

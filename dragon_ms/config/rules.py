@@ -40,7 +40,7 @@ def _start_problems(config: "Config") -> Problems:
 def _run_problems(config: "Config") -> Problems:
     types = [callback.type for callback in config.callbacks]
     for index, name in enumerate(types):
-        if name in types[:index]:
+        if name in types[:index] and not config.callbacks[index].part_file:
             yield f"callbacks.{index}", f"is a second {name}; merge the two"
     chunk, length = config.training.tbptt_chunk_size, config.model_settings.seq_length
     may_inherit = config.load_checkpoint and "seq_length" not in config.model_settings.model_fields_set

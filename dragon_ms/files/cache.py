@@ -19,7 +19,7 @@ import numpy as np
 import platformdirs
 from filelock import FileLock
 
-from dragon_ms.config.loader.paths import expand_home
+from dragon_ms.config.loader.section import expand_home
 from dragon_ms.data.megatron.mapped import map_array
 from dragon_ms.errors import DataError
 from dragon_ms.files.durable import staged

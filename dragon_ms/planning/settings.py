@@ -6,7 +6,7 @@ import os
 
 from dragon_ms.config import Config
 from dragon_ms.config.data import LoaderSettings, MegatronDataLoader, MockDataLoader, TextDataLoader, TokenizerSettings
-from dragon_ms.config.loader.paths import expand_home
+from dragon_ms.config.loader.section import expand_home
 from dragon_ms.data import build_tokenizer
 from dragon_ms.errors import DragonError
 from dragon_ms.train.setup.job import open_alone, with_vocabulary

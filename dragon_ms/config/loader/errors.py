@@ -60,7 +60,7 @@ def validate(section: type[SectionT], given: Any, origins: Origins | None = None
 def sections_in(annotation: Any) -> Iterator[type[Section]]:
     """The sections that a field of this type may hold."""
     if isinstance(annotation, type) and not get_args(annotation) and issubclass(annotation, Section):
-        yield annotation
+        yield from annotation.choices()
     for argument in get_args(annotation):
         yield from sections_in(argument)
 

@@ -1,6 +1,7 @@
 """What every section of the settings shares: it is frozen, and it accounts for each key that it is given."""
 
 import difflib
+import os
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -9,7 +10,11 @@ from typing import Annotated, Any, ClassVar, NamedTuple, TypeVar, get_args
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from dragon_ms.config.loader.paths import expand_home
+
+def expand_home(path: str | os.PathLike[str]) -> Path:
+    """Expands `~` as a shell does: `~draft` stays a plain name if there is no such user, where pathlib would raise."""
+    return Path(os.path.expanduser(path))
+
 
 Count = Annotated[int, Field(gt=0)]
 Natural = Annotated[int, Field(ge=0)]
@@ -145,6 +150,11 @@ class Section(BaseModel):
         return {field.alias or name: name for name, field in cls.model_fields.items()} | dict(cls.aliases)
 
     @classmethod
+    def choices(cls) -> list[type["Section"]]:
+        """The built-in sections that a field of this type may hold."""
+        return [cls]
+
+    @classmethod
     def prepare(cls, given: Any) -> Any:
         """Sees the section as written, before its keys are checked: the place to expand a short form."""
         return given
@@ -200,6 +210,17 @@ class Section(BaseModel):
     def to_mapping(self, *, stated_only: bool = False) -> dict[str, Any]:
         """Plain YAML values that parse back to an equal section. Access tokens are left out."""
         return self.model_dump(mode="json", by_alias=True, exclude_unset=stated_only)
+
+
+class Switched(Section):
+    """A feature that is off by default. While it is, its other keys are listed as having no effect."""
+
+    enabled: bool = False
+    """Turns it on."""
+
+    def unused(self) -> Iterator[str]:
+        if not self.enabled:
+            yield from (key for key in type(self).model_fields if key != "enabled")
 
 
 def flatten(mapping: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -2,8 +2,7 @@
 
 from pydantic import model_validator
 
-from dragon_ms.config.loader.section import BadKey, Count, Natural
-from dragon_ms.config.loader.switched import Switched
+from dragon_ms.config.loader.section import BadKey, Count, Natural, Switched
 
 
 class Autotune(Switched):

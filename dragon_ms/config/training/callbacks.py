@@ -1,29 +1,33 @@
 """`callbacks` and `tensorboard`: what a run logs and saves."""
 
-from typing import Annotated, Literal
-
-from pydantic import Field
-
 from dragon_ms.config import dialects
 from dragon_ms.config.loader.section import Count, NonNegative, OptionalCount, OptionalPath, Positive, Section
+from dragon_ms.config.registry import PartSettings, register
 
 
-class MFLossMonitor(Section, dialect=dialects.LOSS_MONITOR):
+class CallbackSettings(PartSettings):
+    """An entry of `callbacks`."""
+
+    part_kind = "callback"
+
+    type: str
+    """The callback."""
+
+
+@register
+class MFLossMonitor(CallbackSettings, dialect=dialects.LOSS_MONITOR):
     """The log line."""
 
-    type: Literal["MFLossMonitor"] = "MFLossMonitor"
-    """The callback."""
     per_print_times: Count = 1
     """Steps between log lines."""
     peak_tflops: Positive | None = None
     """One device's peak rate, for model FLOP utilisation. Unset: a CPU's follows from its clock and vector width."""
 
 
-class CheckpointMonitor(Section, dialect=dialects.CHECKPOINT_MONITOR):
+@register
+class CheckpointMonitor(CallbackSettings, dialect=dialects.CHECKPOINT_MONITOR):
     """Checkpoints. The last step is always saved."""
 
-    type: Literal["CheckpointMonitor"] = "CheckpointMonitor"
-    """The callback."""
     save_checkpoint_steps: Count = 2000
     """Steps between checkpoints."""
     save_checkpoint_seconds: NonNegative | None = 1800
@@ -36,14 +40,9 @@ class CheckpointMonitor(Section, dialect=dialects.CHECKPOINT_MONITOR):
     """A slice that several ranks hold is written by one of them only."""
 
 
-class ObsMonitor(Section):
+@register
+class ObsMonitor(CallbackSettings):
     """MindFormers' upload to object storage, which does nothing without a `remote_save_url`."""
-
-    type: Literal["ObsMonitor"] = "ObsMonitor"
-    """The callback."""
-
-
-Callback = Annotated[MFLossMonitor | CheckpointMonitor | ObsMonitor, Field(discriminator="type")]
 
 
 class TensorBoardSettings(Section, dialect=dialects.TENSORBOARD):

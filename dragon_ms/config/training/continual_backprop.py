@@ -5,8 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from dragon_ms.config.loader.section import Count, NonNegative, Positive
-from dragon_ms.config.loader.switched import Switched
+from dragon_ms.config.loader.section import Count, NonNegative, Positive, Switched
 
 
 class ContinualBackpropSettings(Switched):

@@ -7,8 +7,7 @@ from typing import Any, Literal
 from pydantic import Field, model_validator
 
 from dragon_ms.config import dialects
-from dragon_ms.config.loader.section import BadKey, Count, Fraction, NonNegative, OptionalPath, Section
-from dragon_ms.config.loader.switched import Switched
+from dragon_ms.config.loader.section import BadKey, Count, Fraction, NonNegative, OptionalPath, Section, Switched
 
 
 def _with_off(table: Any, key: str) -> Any:

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
-from dragon_ms.config.loader.paths import expand_home
+from dragon_ms.config.loader.section import expand_home
 from dragon_ms.data.megatron.mapped import map_bytes
 from dragon_ms.errors import DataError
 from dragon_ms.files.cache import Cache, file_stamp

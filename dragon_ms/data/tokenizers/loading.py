@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from dragon_ms.config.loader.paths import expand_home
+from dragon_ms.config.loader.section import expand_home
 from dragon_ms.data.tokenizers import pretrained
 from dragon_ms.data.tokenizers.base import DESCRIPTOR_FILE, ROLES, SpecialIds, SubwordTokenizer, Tokenizer
 from dragon_ms.data.tokenizers.byte import ByteTokenizer

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from dragon_ms.config.training.callbacks import CallbackSettings
 from dragon_ms.run_folder.metrics import MetricsFile
 
 
@@ -24,6 +25,8 @@ class StepRecord:
 
 
 class Callback:
+    part_settings = CallbackSettings
+
     def before_step(self, step: int) -> None: ...
 
     def after_step(self, record: StepRecord) -> None: ...
