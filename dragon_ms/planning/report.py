@@ -100,7 +100,8 @@ def _describe_stage(plan: Plan, index: int, stage: StagePlan) -> Iterator[str]:
     )
     yield f"  Traffic a rank: {_bytes(sum(kind.sent_bytes for kind in stage.traffic))} sent in a step"
     rows = [(t.operation, t.across, f"{t.calls:,}", _bytes(t.bytes), _bytes(t.sent_bytes)) for t in stage.traffic]
-    yield from _table([("collective", "across", "calls", "tensors", "sent"), *rows] if rows else [])
+    if rows:
+        yield from _table([("collective", "across", "calls", "tensors", "sent"), *rows])
 
 
 def _room(plan: Plan) -> str:
