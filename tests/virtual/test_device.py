@@ -8,9 +8,10 @@ from functools import partial
 
 import ml_dtypes
 import numpy as np
+import psutil
 import pytest
 
-from dragon_ms.runtime.child import Task, run_children
+from dragon_ms.runtime.child import Task, run_child, run_children
 from dragon_ms.virtual import Machine
 from tests.virtual.machines import on_npu
 
@@ -156,6 +157,20 @@ def test_memory_runs_out_and_can_be_freed(npu):
     refusal, *memory = npu(fill_up, memory=64 * MIB)
 
     assert "out of memory" in refusal and memory == [4 * MIB, 64 * MIB]
+
+
+def hold_all_and_be_killed():
+    Cann().allocate(64 * MIB)
+    for device in psutil.Process().children():
+        device.kill()
+        device.wait()
+
+
+def test_a_killed_process_gives_its_memory_back(tmp_path):
+    environment = Machine(memory=64 * MIB).environment()
+    run_child(Task("the first", hold_all_and_be_killed, tmp_path / "log", environment))
+
+    assert run_child(Task("the second", fill_up, tmp_path / "log", environment))[1] == 4 * MIB
 
 
 def test_there_are_only_so_many_devices(npu):

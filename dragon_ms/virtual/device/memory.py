@@ -2,8 +2,11 @@
 
 import bisect
 import ctypes
+import fcntl
 import mmap
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,39 +23,59 @@ _mmap.restype, _mmap.argtypes = ctypes.c_ssize_t, [ctypes.c_void_p, ctypes.c_siz
 
 
 class Ledger:
-    """How much of a device its processes hold. Each has a file of that size, which takes no disk."""
+    """How much of a device its processes hold. Each locks a file of that size, which takes no disk."""
 
     def __init__(self, prefix: str, device: int, total: int) -> None:
-        self.total, self._own = total, Path(f"{prefix}.{device}.{os.getpid()}")
-        self._own.parent.mkdir(parents=True, exist_ok=True)
-        self._own.touch()
+        self.total, self._path = total, Path(f"{prefix}.{device}.{os.getpid()}")
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        self._folder = os.open(self._path.parent, os.O_RDONLY)
         self._taken: dict[int, int] = {}
         self._held = 0
+        with self._alone():
+            self._file = os.open(self._path, os.O_CREAT | os.O_WRONLY, 0o600)
+            fcntl.flock(self._file, fcntl.LOCK_EX)
 
     def free(self) -> int:
-        held = 0
-        for file in self._own.parent.glob(f"{self._own.stem}.*"):
-            try:
-                held += file.stat().st_size
-            except FileNotFoundError:  # its process has just ended
-                continue
-        return max(self.total - held, 0)
+        with self._alone():
+            return self._free()
 
     def take(self, handle: int, size: int) -> None:
-        if size > (free := self.free()):
-            raise OutOfMemory(f"out of memory: {size:,} bytes were asked for, and {free:,} of {self.total:,} are free")
-        self._taken[handle] = size
-        self._change(size)
+        with self._alone():
+            if size > (free := self._free()):
+                raise OutOfMemory(f"out of memory: {size:,} bytes were asked for, and {free:,} are free")
+            self._taken[handle] = size
+            self._change(size)
 
     def give_back(self, handle: int) -> None:
         self._change(-self._taken.pop(handle, 0))
 
     def close(self) -> None:
-        self._own.unlink(missing_ok=True)
+        with self._alone():
+            self._path.unlink(missing_ok=True)
+
+    @contextmanager
+    def _alone(self) -> Iterator[None]:
+        fcntl.flock(self._folder, fcntl.LOCK_EX)
+        try:
+            yield
+        finally:
+            fcntl.flock(self._folder, fcntl.LOCK_UN)
+
+    def _free(self) -> int:
+        """A file that nobody locks is a killed process's, and goes."""
+        held = 0
+        for path in self._path.parent.iterdir():
+            with path.open("ab") as file:
+                try:
+                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    path.unlink()
+                except BlockingIOError:
+                    held += file.tell() if path.stem == self._path.stem else 0
+        return max(self.total - held, 0)
 
     def _change(self, size: int) -> None:
         self._held += size
-        os.truncate(self._own, self._held)
+        os.ftruncate(self._file, self._held)
 
 
 @dataclass

@@ -19,7 +19,7 @@ from dragon_ms.virtual.device.kernels import POINTERS, run_kernel
 from dragon_ms.virtual.device.memory import Ledger, Memory
 from dragon_ms.virtual.device.operators import ACLNN, run_aclop, store
 from dragon_ms.virtual.device.streams import Stream, Task, aside
-from dragon_ms.virtual.device.tensors import UNDEFINED, Tensor, acl_type
+from dragon_ms.virtual.device.tensors import Tensor, acl_type
 
 
 class Npu:
@@ -110,11 +110,11 @@ class Npu:
         inputs, outputs, named = [Tensor(*each) for each in given], [Tensor(*each) for each in made], dict(attributes)
 
         def run() -> None:
-            views = [None if tensor.type == UNDEFINED else tensor.view(self._memory) for tensor in inputs]
-            if name == "InitData":  # announces a queue, which exists already
-                return
-            results = self._queues[named["channel_name"]].get() if name == "GetNext" else run_aclop(name, views, named)
-            store(results, [tensor.view(self._memory) for tensor in outputs])
+            sources, targets = ([tensor.view(self._memory) for tensor in side] for side in (inputs, outputs))
+            if name == "GetNext":
+                store(self._queues[named["channel_name"]].get(), targets)
+            elif name != "InitData":  # which announces a queue that exists already
+                run_aclop(name, sources, targets, named)
 
         return self._launch(stream, run, "aclop", name, inputs, outputs)
 

@@ -11,7 +11,6 @@ from dragon_ms.virtual.device.memory import Memory
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 MOST_AXES = 8
-UNDEFINED = -1  # the type of an optional input that is absent
 _NAMES = "float32 float16 int8 int32 uint8 - int16 uint16 uint32 int64 uint64 float64 bool"  # aclDataType
 ACL_TYPES = {code: np.dtype(name) for code, name in enumerate(_NAMES.split()) if name != "-"} | {27: BFLOAT16}
 _PLAIN_FORMATS = {0, 2, 30, 47}  # NCHW, ND, NCDHW and NCL only name the axes

@@ -55,7 +55,8 @@ class Operator:
         if self.function is _product and len({tensor.type for tensor in self.tensors(arguments)[0]}) > 1:
             raise Fault("on the 910B its operands have one type")
         values = [self._value(kind, value, memory) for kind, value in given if kind not in ("out", "outs")]
-        store(self.function(*values), [tensor.view(memory) for tensor in self.tensors(arguments)[1]])
+        outputs = [tensor.view(memory) for tensor in self.tensors(arguments)[1]]
+        store(self.function(*values), outputs, is_cast=bool({"dtype", "inout"} & set(self.kinds)))
 
     def _value(self, kind: str, value: Any, memory: Memory) -> Any:
         if value is None:
@@ -154,6 +155,7 @@ _add("Mul", "tensor tensor out", ALL, np.multiply)
 _add("Muls", "tensor scalar out", ALL, np.multiply)
 _add("PowTensorScalar", "tensor scalar out", ALL, np.power)
 _add("PowTensorTensor", "tensor tensor out", ALL, np.power)
+_add("RemainderTensorScalar", "tensor scalar out", FLOATS | DOUBLE | INDICES, np.mod)
 _add("Sub", "tensor tensor scalar out", NUMBERS, lambda a, b, alpha: a - (b if alpha == 1 else alpha * b))
 _add("Subs", "tensor scalar scalar out", NUMBERS, lambda a, b, alpha: a - alpha * b)
 _add("BitwiseAndTensor", "tensor tensor out", INTEGERS | BOOL, np.bitwise_and)

@@ -1,6 +1,6 @@
 """The operators that MindSpore launches by name, through aclopCompileAndExecute.
 
-A function takes the inputs by position and the attributes by name. The types are those of the first input.
+A function takes the inputs by position and the attributes by name, so one that it does not know is an error.
 """
 
 from collections.abc import Callable
@@ -19,21 +19,30 @@ from dragon_ms.virtual.device.operators.checks import (
     Types,
     check_indices,
     check_type,
+    store,
 )
 from dragon_ms.virtual.device.operators.mathematics import Array, axes_of, sigmoid
 from dragon_ms.virtual.device.tensors import widened
 
 
-def run_aclop(name: str, inputs: list[Array | None], attributes: dict[str, Any]) -> Any:
+def run_aclop(name: str, inputs: list[Array], outputs: list[Array], attributes: dict[str, Any]) -> None:
     if name not in _OPERATORS:
         raise Fault(f"this aclop operator is not written for this device (attributes: {attributes})")
-    types, function = _OPERATORS[name]
-    assert inputs[0] is not None
-    check_type(inputs[0], types)
-    own = {
-        key: value for key, value in attributes.items() if not key.startswith("_")
-    }  # the others are for its compiler
-    return function(*(None if array is None else widened(array) for array in inputs), **own)
+    kinds, types, function = _OPERATORS[name]
+    data = list(outputs)
+    for kind, array in zip(kinds.ljust(len(inputs), kinds[-1]), inputs, strict=True):
+        check_type(array, {"d": types, "w": types, "i": INDICES}[kind])
+        data += [array] * (kind == "d")
+    if len({array.dtype for array in data}) > 1:
+        raise Fault("on the 910B its data and its outputs have one type")
+    own = {key: value for key, value in attributes.items() if not key.startswith("_")}  # the rest are its compiler's
+    store(function(*map(widened, inputs), **own), outputs)
+
+
+def _assign(variable: Array, value: Array, use_locking: bool = False, validate_shape: bool = False) -> Array:
+    if variable.size != value.size:
+        raise Fault("it does not broadcast")
+    return value
 
 
 def _cumsum(x: Array, axis: Array, exclusive: bool = False, reverse: bool = False) -> Array:
@@ -50,9 +59,7 @@ def _floor_mod(x: Array, divisor: Array) -> Array:
     return np.mod(x, divisor)
 
 
-def _gather(
-    x: Array, indices: Array, axis: Array, batch_dims: int = 0, negative_index_support: bool = False, **_: Any
-) -> Array:
+def _gather(x: Array, indices: Array, axis: Array, batch_dims: int = 0, negative_index_support: bool = False) -> Array:
     if batch_dims:
         raise Fault("batch_dims is not written for this device")
     check_indices(indices, x.shape[axis.item()], negative_index_support)
@@ -66,7 +73,7 @@ def _reduction(function: Callable[..., Array]) -> Callable[..., Array]:
     return reduce
 
 
-def _segment_sum(x: Array, segments: Array, count: Array, **_: Any) -> Array:
+def _segment_sum(x: Array, segments: Array, count: Array) -> Array:
     """A negative segment is left out."""
     kept = segments >= 0
     check_indices(segments[kept], count.item())
@@ -104,28 +111,30 @@ def _strided_slice_gradient(shape: Array, begin: Array, end: Array, strides: Arr
     return d_x
 
 
-_OPERATORS: dict[str, tuple[Types, Callable[..., Any]]] = {
-    "AddN": (NUMBERS, lambda *terms, N: sum(terms[1:], terms[0])),
-    "Assign": (ALL, lambda _, value, **__: value),
-    "AssignAdd": (NUMBERS, lambda total, value, **_: total + value),
-    "BitwiseAnd": (INTEGERS, np.bitwise_and),
-    "Cumsum": (NUMBERS, _cumsum),
-    "Fill": (INDICES, lambda shape, value: np.full(shape.tolist(), value.item())),
-    "FloorMod": (FLOATS | DOUBLE | INDICES, _floor_mod),
-    "GatherV2": (ALL, _gather),
-    "MulNoNan": (FLOATS | {"int32"}, lambda a, b: np.where(b == 0, 0, a * b)),
-    "Pack": (ALL, lambda *parts, axis, N: np.stack(parts, axis)),
-    "RealDiv": (ALL, np.divide),
-    "ReduceMean": (NUMBERS, _reduction(np.mean)),
-    "ReduceSum": (NUMBERS, _reduction(np.sum)),
-    "RsqrtGrad": (FLOATS, lambda y, d_y: -0.5 * d_y * y**3),
-    "Softplus": (FLOATS, lambda x: np.logaddexp(x, 0)),
-    "SoftplusGrad": (FLOATS, lambda d_y, x: d_y * sigmoid(x)),
-    "Split": (INDICES, lambda axis, x, num_split: np.split(x, num_split, axis.item())),
-    "SqrtGrad": (FLOATS, lambda y, d_y: 0.5 * d_y / y),
-    "StridedSlice": (NUMBERS, lambda x, *bounds, **masks: x[_window(*bounds, **masks)]),
-    "StridedSliceGrad": (INDICES, _strided_slice_gradient),
-    "TensorMove": (ALL, lambda x: x),
-    "Unpack": (NUMBERS, lambda x, axis, num: list(np.moveaxis(x, axis, 0))),
-    "UnsortedSegmentSum": (NUMBERS, _segment_sum),
+# An input is d for data, of the outputs' type; w for data that may be narrower; i for indices. The last letter repeats.
+_OPERATORS: dict[str, tuple[str, Types, Callable[..., Any]]] = {
+    "AddN": ("d", NUMBERS, lambda *terms, N: sum(terms[1:], terms[0])),
+    "Assign": ("d", ALL, _assign),
+    # MindSpore drops the cast of a 16-bit gradient that it adds to a float32 sum.
+    "AssignAdd": ("dw", NUMBERS, lambda total, value, **named: total + _assign(total, value, **named)),
+    "BitwiseAnd": ("d", INTEGERS, np.bitwise_and),
+    "Cumsum": ("di", NUMBERS, _cumsum),
+    "Fill": ("id", ALL, lambda shape, value: np.full(shape.tolist(), value.item())),
+    "FloorMod": ("d", FLOATS | DOUBLE | INDICES, _floor_mod),
+    "GatherV2": ("di", ALL, _gather),
+    "MulNoNan": ("d", FLOATS | {"int32"}, lambda a, b: np.where(b == 0, 0, a * b)),
+    "Pack": ("d", ALL, lambda *parts, axis, N: np.stack(parts, axis)),
+    "RealDiv": ("d", ALL, np.divide),
+    "ReduceMean": ("di", NUMBERS, _reduction(np.mean)),
+    "ReduceSum": ("di", NUMBERS, _reduction(np.sum)),
+    "RsqrtGrad": ("d", FLOATS, lambda y, d_y: -0.5 * d_y * y**3),
+    "Softplus": ("d", FLOATS, lambda x: np.logaddexp(x, 0)),
+    "SoftplusGrad": ("d", FLOATS, lambda d_y, x: d_y * sigmoid(x)),
+    "Split": ("id", ALL, lambda axis, x, num_split: np.split(x, num_split, axis.item())),
+    "SqrtGrad": ("d", FLOATS, lambda y, d_y: 0.5 * d_y / y),
+    "StridedSlice": ("di", NUMBERS, lambda x, *bounds, **masks: x[_window(*bounds, **masks)]),
+    "StridedSliceGrad": ("iiiid", NUMBERS, _strided_slice_gradient),
+    "TensorMove": ("d", ALL, lambda x: x),
+    "Unpack": ("d", NUMBERS, lambda x, axis, num: list(np.moveaxis(x, axis, 0))),
+    "UnsortedSegmentSum": ("di", NUMBERS, _segment_sum),
 }

@@ -35,11 +35,11 @@ def check_indices(indices: np.ndarray, size: int, from_the_end: bool = False) ->
         raise Fault(f"its indices span {indices.min()} to {indices.max()}, on an axis of {size}")
 
 
-def store(results: Any, outputs: Sequence[np.ndarray | None]) -> None:
+def store(results: Any, outputs: Sequence[np.ndarray], is_cast: bool = False) -> None:
     """Rounds each result to its output's type."""
     for result, output in zip(results if isinstance(results, tuple | list) else [results], outputs, strict=True):
-        if output is None:
-            continue
         if np.shape(result) != output.shape and not np.size(result) == output.size == 1:
             raise Fault(f"its result has the shape {list(np.shape(result))}, and its output {list(output.shape)}")
+        if np.asarray(result).dtype.kind == "f" and output.dtype.kind in "iub" and not is_cast:
+            raise Fault(f"a float result cannot be stored as {output.dtype}")
         np.copyto(output, np.reshape(result, output.shape), casting="unsafe")
