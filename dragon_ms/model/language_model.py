@@ -1,7 +1,7 @@
 """What every architecture's Cell offers to training and to generation."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import mindspore as ms
 import numpy as np
@@ -18,6 +18,35 @@ from dragon_ms.model.state import State, check_state, layer_state_specs
 from dragon_ms.model.stepper import GraphStepper, Stepper
 from dragon_ms.model.weights import check_fit, weight_specs
 from dragon_ms.ops.backends import Backend, new_backend
+from dragon_ms.ops.common.cross_entropy import CrossEntropySpec
+from dragon_ms.ops.core.axes import over
+from dragon_ms.ops.core.product import Product
+
+
+class TokenMetadata(NamedTuple):
+    """What a layer is told of its tokens: `z, state, density = layer(z, state, tokens)`."""
+
+    input_ids: Tensor  # [B, T]; None inside a layer that runs on pooled tokens
+    positions: Tensor  # [B, T]
+    resets: Tensor  # [B, T]: 1 where the state is cleared before the token
+    lengths: Tensor  # [B]: the tokens beyond are padding
+    dropout_keys: Tensor | None  # [B, T]; None turns dropout off
+
+
+class Head(nn.Cell):
+    def __init__(self, settings: Architecture, weights: Mapping[str, Parameter], backend: Backend) -> None:
+        super().__init__()
+        self.weight, dtype = weights["lm_head"], settings.compute_dtype
+        self.product = Product("rd", "dv", dtype)
+        self.cross_entropy = backend.build(CrossEntropySpec(vocabulary=self.weight.shape[1], compute_dtype=dtype))
+        self.weigh, self.sum = over(ops.Mul(), "bt", "bt"), over(ops.ReduceSum(), "bt")
+
+    def logits(self, z: Tensor) -> Tensor:
+        return self.product(z.reshape(-1, z.shape[-1]), self.weight).reshape((*z.shape[:2], -1))
+
+    def construct(self, z: Tensor, labels: Tensor, loss_weights: Tensor) -> Tensor:
+        """The sum of each token's cross-entropy times its weight."""
+        return self.sum(self.weigh(self.cross_entropy(z, self.weight, labels), loss_weights))
 
 
 class LanguageModel(nn.Cell):
@@ -28,6 +57,7 @@ class LanguageModel(nn.Cell):
 
     head_weights: tuple[str, ...] = ("lm_head",)
     shared_weights: tuple[str, ...] = ()  # of which each pipeline stage has a copy
+    reports_density = False  # whether `hidden` passes on the layers' shares of firing neurons
     has_connector = False  # whether layers pass on more than one plain stream
     connector_weights: tuple[str, ...] = ()
     stage_weights: dict[int, dict[str, Parameter]]
@@ -57,6 +87,10 @@ class LanguageModel(nn.Cell):
     def stream_axes(self, border: int) -> str:
         """The logical axes of what the layer of this index receives, or the head after the last."""
         return "bs_"
+
+    def packing(self, border: int) -> tuple[nn.Cell, nn.Cell] | None:
+        """If that layer receives several tensors: the Cells that join them into one, and that part them again."""
+        return None
 
     def load_weights(self, arrays: Mapping[str, NDArray[Any]]) -> None:
         """Replace all weights, or none of them if one does not fit."""
@@ -93,24 +127,42 @@ class LanguageModel(nn.Cell):
         """The fastest that suits this model, for a state that has been checked."""
         return GraphStepper(self, state)
 
+    def expand(self, tokens: TokenMetadata) -> TokenMetadata:
+        """The tokens that the layers read."""
+        return tokens
+
+    def contract(self, z: Tensor) -> Tensor:
+        """From what the last layer gives to one vector for each of the original tokens."""
+        return z
+
     def hidden(
-        self,
-        input_ids: Tensor,
-        layers: tuple[LayerState, ...] | None,
-        positions: Tensor,
-        resets: Tensor,
-        lengths: Tensor,
-        dropout_keys: Tensor | None,
+        self, tokens: TokenMetadata, states: tuple[LayerState, ...] | None
     ) -> tuple[Tensor, tuple[LayerState, ...], tuple[Tensor, ...]]:
-        """The last layer's output [B, T, D], and each layer's next state and, if it has one, its density."""
-        raise NotImplementedError
+        """The only forward pass: the head's input [B, T, D], and each layer's next state and density.
+
+        Without `states` the layers start empty and give none. A pipeline asks for neither states nor densities, since
+        MindSpore cannot cut a graph in which the stages' results meet in a tuple.
+        """
+        tokens = self.expand(tokens)
+        z = self.embedding(tokens.input_ids)
+        next_states: tuple[LayerState, ...] = ()
+        densities: tuple[Tensor, ...] = ()
+        for index, layer in enumerate(self.blocks):
+            z, state, density = layer(z, None if states is None else states[index], tokens)
+            if states is not None:
+                next_states += (state,)
+            if self.reports_density:
+                densities += (density,)
+        return self.contract(z), next_states, densities
 
     def construct(self, input_ids: Tensor, state: Any = None, lengths: Tensor | None = None) -> tuple[Tensor, Any]:
         batch, length = input_ids.shape
         position, layers = (ops.zeros(batch, ms.int32), self.empty_layers(batch)) if state is None else state
         lengths = ops.full((batch,), length, dtype=ms.int32) if lengths is None else lengths
         positions = position.reshape(batch, 1) + ops.arange(length, dtype=ms.int32)
-        z, layers, _ = self.hidden(input_ids, layers, positions, ops.zeros_like(positions), lengths, None)
+        z, layers, _ = self.hidden(
+            TokenMetadata(input_ids, positions, ops.zeros_like(positions), lengths, None), layers
+        )
         return self.head.logits(z), (position + lengths, layers)
 
     def __call__(

@@ -5,7 +5,7 @@ from itertools import accumulate, pairwise
 import mindspore as ms
 from mindspore import Tensor, nn, ops
 
-from dragon_ms.model.language_model import LanguageModel
+from dragon_ms.model.language_model import LanguageModel, TokenMetadata
 
 
 class LanguageLoss(nn.Cell):
@@ -18,7 +18,6 @@ class LanguageLoss(nn.Cell):
     def __init__(self, model: LanguageModel) -> None:
         super().__init__(auto_prefix=False)
         self.model = model
-        self.layer_count = len(model.blocks)
         self.bounds = tuple(pairwise(accumulate(map(len, model.state_shapes), initial=0)))
 
     def construct(
@@ -34,14 +33,12 @@ class LanguageLoss(nn.Cell):
         batch, length = input_ids.shape
         lengths = ops.full((batch,), length, dtype=ms.int32)
         layers = tuple([state[bound[0] : bound[1]] for bound in self.bounds]) if state else None
-        z, layers, densities = self.model.hidden(input_ids, layers, position_ids, resets, lengths, dropout_keys)
+        tokens = TokenMetadata(input_ids, position_ids, resets, lengths, dropout_keys)
+        z, layers, densities = self.model.hidden(tokens, layers)
         next_state: tuple[Tensor, ...] = ()
-        if state:
-            for layer in layers:
-                next_state += layer
+        for layer in layers:
+            next_state += layer
         density: Tensor | tuple[()] = ()  # None would make MindSpore run the graph with dynamic shapes
         if densities:
-            density = ops.stop_gradient(
-                densities[0] if self.layer_count == 1 else ops.addn(densities) / self.layer_count
-            )
+            density = ops.stop_gradient(densities[0] if len(densities) == 1 else ops.addn(densities) / len(densities))
         return self.model.head(z, labels, loss_weights), density, ops.stop_gradient(next_state)

@@ -12,9 +12,7 @@ from mindspore import Tensor, nn, ops
 from mindspore.ops.auto_generate import SumExt
 
 from dragon_ms.config import BDHSettings
-from dragon_ms.model.bdh.memories.base import LayerState, Memory
-from dragon_ms.model.bdh.memories.linear_attention import LinearAttention
-from dragon_ms.model.bdh.memories.linear_attention_spec import operator_spec
+from dragon_ms.model.bdh.memories.base import LayerState
 from dragon_ms.model.declarations import StateSpec
 from dragon_ms.model.state import state_specs
 from dragon_ms.ops.core.axes import over
@@ -67,15 +65,15 @@ class Exchange(nn.Cell):
 
 
 class DecayLinks(nn.Cell):
-    """What is left of a segment's last state where a later one starts, for linear attention: [R, S, S, B, H]."""
+    """What is left of a segment's last state where a later one starts, under a constant decay: [R, S, S, B, H]."""
 
-    def __init__(self, settings: BDHSettings, layout: Layout) -> None:
+    def __init__(self, log_decay: tuple[float, ...], length: int, layout: Layout) -> None:
         super().__init__()
         mesh, segments = Mesh(layout), layout.context
         to, source, crossed = np.ogrid[:segments, :segments, :segments]
         between = (source < crossed) & (crossed < to)
-        tokens = between.sum(2, keepdims=True) * (settings.seq_length // segments)
-        decay = np.exp(tokens * np.array(operator_spec(settings).log_decay)) * (source < to)
+        tokens = between.sum(2, keepdims=True) * (length // segments)
+        decay = np.exp(tokens * np.array(log_decay)) * (source < to)
         self.decay = Tensor(decay[None, :, :, None, :], ms.float32)
         self.between = Tensor(between[None, :, :, :, None], ms.float32)
         self.unfolded = (layout.data, 1, 1, segments, -1)
@@ -94,19 +92,19 @@ class DecayLinks(nn.Cell):
 class SegmentedMemory(nn.Cell):
     """Runs `memory` from an empty state to find each segment's last state, and again from its true first one.
 
-    Linear attention's decay is known beforehand, so one exchange reaches every later segment. Any other memory
+    If the memory declares its `log_decay`, one exchange reaches every later segment. Any other memory
     passes its state on to the next segment only, and runs once for each segment.
     """
 
-    def __init__(self, memory: Memory, settings: BDHSettings, layout: Layout) -> None:
+    def __init__(self, memory: nn.Cell, settings: BDHSettings, layout: Layout) -> None:
         super().__init__(auto_prefix=False)
         self.memory, specs = memory, state_specs(settings)
-        linear = isinstance(memory, LinearAttention)
-        self.rounds = 1 if linear else layout.context - 1
-        self.decay_links = DecayLinks(settings, layout) if linear else None
+        log_decay = getattr(memory, "log_decay", None)
+        self.rounds = 1 if log_decay else layout.context - 1
+        self.decay_links = DecayLinks(log_decay, settings.seq_length, layout) if log_decay else None
         self.next_only = Tensor(np.eye(layout.context, k=-1)[None], ms.float32)
         self.empty = nn.CellList([EmptyState(spec) for spec in specs])
-        self.exchanges = nn.CellList([Exchange(spec, layout, "R_S_h" if linear else "__S") for spec in specs])
+        self.exchanges = nn.CellList([Exchange(spec, layout, "R_S_h" if log_decay else "__S") for spec in specs])
         self.to_float, self.count = over(ops.Cast(), "b_"), over(ops.ReduceSum(), "b_")
 
     def construct(

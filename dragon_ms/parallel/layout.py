@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from dragon_ms.config import Config, derive_config
 from dragon_ms.errors import ConfigError
 from dragon_ms.model.weights import weight_specs
-from dragon_ms.parallel.pipeline.partition import Partition
+from dragon_ms.parallel.partition import Partition
 
 MESH_KEYS = ("data_parallel", "model_parallel", "context_parallel", "pipeline_stage")
 SUGGESTIONS = 3

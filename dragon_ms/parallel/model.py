@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
 import mindspore as ms
 from mindspore import Parameter, ParameterTuple, Tensor, nn, ops
@@ -17,9 +18,13 @@ from dragon_ms.model.loss import LanguageLoss
 from dragon_ms.ops.backends import Backend
 from dragon_ms.parallel.context import SegmentedMemory
 from dragon_ms.parallel.layout import Layout
-from dragon_ms.parallel.pipeline.boundary import stage_cells
-from dragon_ms.parallel.recompute import mark_recomputation
-from dragon_ms.parallel.sharding import Mesh, shard
+from dragon_ms.parallel.pipeline import assign_stages
+from dragon_ms.parallel.sharding import Mesh, shard, tagged_primitives
+
+# Products are costly, and a ReLU would only trade its output for its input.
+_KEPT_BY_SELECTION = ("MatMul", "BatchMatMul", "Custom", "Morph", "ReLU")
+_WIDE_AXES = "nkf"
+_STREAM = "bsd"
 
 
 def replicated_model(settings: Architecture, layout: Layout, backend: Backend | None = None) -> LanguageModel:
@@ -35,18 +40,40 @@ def partitioned_model(
     """The model for MindSpore's partitioner, with a copy of the shared weights on each stage."""
     whole_history = layout.stages > 1 and pipeline.communication == "activation_tensor"
     model = new_model(settings, layout.partition.stage_of_layer, backend, whole_history)
+    model.reports_density = False  # the partitioner takes every output for a loss
     if layout.context > 1:
-        names = [(weight, weight.name) for weight in model.get_parameters()]
-        for core in model.cores():
-            core.memory = SegmentedMemory(core.memory, core.settings, layout)
-        for weight, name in names:  # MindSpore renames the weights of a Cell that is given a new parent
-            weight.name = name
+        model.wrap_memories(partial(SegmentedMemory, layout=layout))
+    layers = list(model.blocks)
     if layout.stages > 1:
-        model.embedding.pipeline_stage, model.head.pipeline_stage = 0, layout.stages - 1
-        model.stage_cells = stage_cells(model, layout.partition, pipeline)
+        assign_stages(model, layout.partition, pipeline)
     shard(model, layout)
-    mark_recomputation(model.blocks, layout)
+    mark_recomputation(layers, layout)
     return model
+
+
+def mark_recomputation(layers: Sequence[nn.Cell], layout: Layout) -> None:
+    """Activation checkpointing: marks what the backward pass computes again instead of keeping."""
+    for layer in layout.recomputed:
+        layers[layer].recompute(use_reentrant=False)  # in eager mode, the other way drops a tuple's names and gradients
+        if layout.stages == 1:
+            _keep_only_the_stream(layers[layer])
+    for layer in set(range(len(layers))) - layout.recomputed:
+        for _, cell in layers[layer].cells_and_names():
+            if getattr(cell, "keeps_no_activations", False):
+                cell.recompute()
+    for layer in layout.selectively_recomputed:
+        for _, _, primitive, axes in tagged_primitives(layers[layer]):
+            if set(_WIDE_AXES) & set("".join(axes.inputs)) and primitive.name not in _KEPT_BY_SELECTION:
+                primitive.recompute()
+
+
+def _keep_only_the_stream(layer: nn.Cell) -> None:
+    """Outside a pipeline, MindSpore recomputes each connected group of marked operators at once.
+
+    It misses a layer's output, so all layers would form one group, and it misses calls with starred arguments.
+    """
+    for _, _, primitive, axes in tagged_primitives(layer):
+        primitive.recompute(axes.inputs[:1] != (_STREAM,))
 
 
 class CarryingLoss(nn.Cell):
@@ -70,29 +97,3 @@ class CarryingLoss(nn.Cell):
         for i in range(len(state)):
             self.stores[i](self.next_state[i], state[i])
         return loss
-
-
-class MicroBatchLoss(nn.Cell):
-    """The loss alone, as a pipeline needs it: compiled once for all micro-batches, with the stages' Cells called
-    directly, so that MindSpore can cut the graph between them."""
-
-    @ms.lazy_inline(attrs=["drops"])
-    def __init__(self, model: LanguageModel, drops: bool) -> None:
-        super().__init__(auto_prefix=False)
-        self.model, self.drops = model, drops
-
-    def construct(
-        self,
-        input_ids: Tensor,
-        labels: Tensor,
-        loss_weights: Tensor,
-        position_ids: Tensor,
-        resets: Tensor,
-        dropout_keys: Tensor,
-    ) -> Tensor:
-        rows, length = input_ids.shape
-        lengths = ops.full((rows,), length, dtype=ms.int32)
-        z, keys = self.model.embedding(input_ids), dropout_keys if self.drops else None
-        for cell in self.model.stage_cells:
-            z = cell(z, None, position_ids, resets, lengths, keys, input_ids)[0]
-        return self.model.head(z, labels, loss_weights)

@@ -7,7 +7,7 @@ import pytest
 from dragon_ms.config import load_config
 from dragon_ms.errors import ConfigError
 from dragon_ms.parallel.layout import Layout, Place, check_optimizer_split
-from dragon_ms.parallel.pipeline.partition import Partition
+from dragon_ms.parallel.partition import Partition
 from dragon_ms.parallel.placement import Placement
 from tests.parallel.jobs import MESH, MODEL, ROOT, SCHEDULE, job, worker_variables
 

@@ -12,6 +12,7 @@ from dragon_ms.model.bdh.memories import cell_of
 from dragon_ms.model.bdh.memories.base import LayerState
 from dragon_ms.model.bdh.variants.fanout import FirstNeurons
 from dragon_ms.model.draws import firing_thresholds
+from dragon_ms.model.language_model import TokenMetadata
 from dragon_ms.model.norm import Norm
 from dragon_ms.model.state import state_specs
 from dragon_ms.ops.backends import Backend
@@ -67,22 +68,15 @@ class Block(nn.Cell):
         return self.own_columns(self.encoder), self.own_columns(self.encoder_v), self.own_rows(self.decoder)
 
     def construct(
-        self,
-        u: Tensor,
-        state: LayerState | None,
-        positions: Tensor,
-        resets: Tensor,
-        lengths: Tensor,
-        dropout_keys: Tensor | None,
-        input_ids: Tensor | None = None,
+        self, u: Tensor, state: LayerState | None, tokens: TokenMetadata
     ) -> tuple[Tensor, LayerState | None, Tensor]:
-        """The output [B, T, D], the next state, and the density of x and y. Only variants read `input_ids`."""
+        """The output [B, T, D], the next state, and the density of x and y."""
         encoder, encoder_v, decoder = self.matrices()
         x, x_for_gate = self.encode(u, encoder)
         if self.memory_reads_dense_x:
             x = self.encode.dense(x, u)
-        a, state = self.memory(x, u, state, positions, resets, lengths)
+        a, state = self.memory(x, u, state, tokens.positions, tokens.resets, tokens.lengths)
         update, density = self.gate_decode(
-            x_for_gate, self.norm_read(a), encoder_v, decoder, dropout_keys, self.neuron_keys
+            x_for_gate, self.norm_read(a), encoder_v, decoder, tokens.dropout_keys, self.neuron_keys
         )
         return self.norm(self.add(u, self.norm(update))), state, density

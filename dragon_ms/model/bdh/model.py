@@ -1,24 +1,35 @@
 """The BDH language model: one set of weights, applied `n_layer` times."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 
-from mindspore import Tensor, nn
+from mindspore import Parameter, Tensor, nn, ops
 
 from dragon_ms.config.model.bdh import BDHSettings
 from dragon_ms.model.bdh.block import Block
 from dragon_ms.model.bdh.connectors import spec as connectors
 from dragon_ms.model.bdh.layers import build_layer
-from dragon_ms.model.bdh.memories.base import LayerState
 from dragon_ms.model.bdh.native_stepper import NativeStepper, runs_natively
 from dragon_ms.model.bdh.variants.fast_steps import FastSteps
-from dragon_ms.model.ends import Embedding, Head
-from dragon_ms.model.language_model import LanguageModel
+from dragon_ms.model.language_model import Head, LanguageModel, TokenMetadata
+from dragon_ms.model.norm import Norm
 from dragon_ms.model.state import State
 from dragon_ms.model.stepper import Stepper
 from dragon_ms.model.weights import weight_specs
 from dragon_ms.ops.backends import Backend
+from dragon_ms.ops.core.axes import over
 
 UNSHARED = ("embed", "lm_head")  # every other weight serves all layers
+
+
+class Embedding(nn.Cell):
+    def __init__(self, settings: BDHSettings, weights: Mapping[str, Parameter], backend: Backend) -> None:
+        super().__init__()
+        self.table = weights["embed"]
+        self.look_up = over(ops.Gather(), "vd", "bt")
+        self.norm = Norm(settings, weights, backend, "bsd")
+
+    def construct(self, input_ids: Tensor) -> Tensor:
+        return self.norm(self.look_up(self.table, input_ids, 0))
 
 
 class BDH(LanguageModel):
@@ -27,6 +38,7 @@ class BDH(LanguageModel):
     """
 
     settings: BDHSettings
+    reports_density = True
 
     def __init__(
         self,
@@ -56,6 +68,18 @@ class BDH(LanguageModel):
         """Each layer's Block, inside whatever its variants put around it."""
         return [next(cell for _, cell in layer.cells_and_names() if isinstance(cell, Block)) for layer in self.blocks]
 
+    def wrap_memories(self, wrap: Callable[[nn.Cell, BDHSettings], nn.Cell]) -> None:
+        """Puts `wrap(memory, the layer's settings)` in the place of each layer's memory."""
+        names = [(weight, weight.name) for weight in self.get_parameters()]
+        for core in self.cores():
+            core.memory = wrap(core.memory, core.settings)
+        for weight, name in names:  # MindSpore renames the weights of a Cell that is given a new parent
+            weight.name = name
+
+    def packing(self, border: int) -> tuple[nn.Cell, nn.Cell] | None:
+        layer = self.blocks[border] if 0 < border < len(self.blocks) else None
+        return layer.packing() if hasattr(layer, "packing") else None
+
     def stream_axes(self, border: int) -> str:
         has_streams = self.settings.has("mhc", border - 1) and border < self.settings.n_layer
         return "b___" if has_streams else super().stream_axes(border)
@@ -65,23 +89,8 @@ class BDH(LanguageModel):
             return super().new_stepper(state)
         return NativeStepper(self.settings, {name: value.asnumpy() for name, value in self.weights().items()}, state)
 
-    def hidden(
-        self,
-        input_ids: Tensor,
-        layers: tuple[LayerState, ...] | None,
-        positions: Tensor,
-        resets: Tensor,
-        lengths: Tensor,
-        dropout_keys: Tensor | None,
-    ) -> tuple[Tensor, tuple[LayerState, ...], tuple[Tensor, ...]]:
-        facts = positions, resets, lengths, dropout_keys, input_ids
-        if self.fast_steps is not None:
-            facts = self.fast_steps(*facts)
-        z = self.embedding(facts[4])
-        states: tuple[LayerState, ...] = ()
-        densities: tuple[Tensor, ...] = ()
-        for index, block in enumerate(self.blocks):
-            state = None if layers is None else layers[index]
-            z, state, density = block(z, state, *facts)
-            states, densities = (*states, state), (*densities, density)
-        return z if self.fast_steps is None else self.fast_steps.last_pass(z), states, densities
+    def expand(self, tokens: TokenMetadata) -> TokenMetadata:
+        return tokens if self.fast_steps is None else self.fast_steps(tokens)
+
+    def contract(self, z: Tensor) -> Tensor:
+        return z if self.fast_steps is None else self.fast_steps.last_pass(z)

@@ -7,8 +7,7 @@ from mindspore import Parameter, Tensor, nn, ops
 
 from dragon_ms.config.model.transformer import TransformerSettings
 from dragon_ms.model.bdh.memories.base import LayerState
-from dragon_ms.model.ends import Head
-from dragon_ms.model.language_model import LanguageModel
+from dragon_ms.model.language_model import Head, LanguageModel, TokenMetadata
 from dragon_ms.model.transformer.attention import Attention
 from dragon_ms.model.transformer.spec import layer_prefix, layer_weights
 from dragon_ms.model.weights import weight_specs
@@ -58,18 +57,11 @@ class Layer(nn.Cell):
         self.add = over(ops.Add(), "bsd", "bsd")
 
     def construct(
-        self,
-        z: Tensor,
-        state: LayerState | None,
-        positions: Tensor,
-        resets: Tensor,
-        lengths: Tensor,
-        dropout_keys: Tensor | None,
-        input_ids: Tensor | None = None,
-    ) -> tuple[Tensor, LayerState | None]:
-        read, state = self.attention(self.attention_norm(z), state, positions, resets, lengths)
+        self, z: Tensor, state: LayerState | None, tokens: TokenMetadata
+    ) -> tuple[Tensor, LayerState | None, None]:
+        read, state = self.attention(self.attention_norm(z), state, tokens.positions, tokens.resets, tokens.lengths)
         z = self.add(z, read)
-        return self.add(z, self.mlp(self.mlp_norm(z))), state
+        return self.add(z, self.mlp(self.mlp_norm(z))), state, None
 
 
 class Embedding(nn.Cell):
@@ -123,19 +115,3 @@ class Transformer(LanguageModel):
     def weights_of_stage(self, stage: int) -> dict[str, Parameter]:
         stages = self.stage_of_weight
         return {name: weight for name, weight in self.weights().items() if stages.get(name, stage) == stage}
-
-    def hidden(
-        self,
-        input_ids: Tensor,
-        layers: tuple[LayerState, ...] | None,
-        positions: Tensor,
-        resets: Tensor,
-        lengths: Tensor,
-        dropout_keys: Tensor | None,
-    ) -> tuple[Tensor, tuple[LayerState, ...], tuple[Tensor, ...]]:
-        z = self.embedding(input_ids)
-        states: tuple[LayerState, ...] = ()
-        for index, block in enumerate(self.blocks):
-            z, state = block(z, None if layers is None else layers[index], positions, resets, lengths, None)
-            states = (*states, state)
-        return z, states, ()

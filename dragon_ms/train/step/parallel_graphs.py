@@ -132,7 +132,7 @@ class SlicedScore(nn.Cell):
         self.loss = loss
 
     def construct(self, *inputs: Tensor) -> Tensor:
-        return self.loss(*inputs[:5], None, *inputs[6:])
+        return self.loss(*inputs[:5], None, *inputs[5:])
 
 
 class PipelineScore(nn.Cell):

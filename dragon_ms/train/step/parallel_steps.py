@@ -12,9 +12,9 @@ from dragon_ms.config import Config
 from dragon_ms.inference.scoring import LOSS_COLUMNS, Batch
 from dragon_ms.model.loss import LanguageLoss
 from dragon_ms.model.weights import weight_specs
-from dragon_ms.parallel.model import CarryingLoss, MicroBatchLoss, partitioned_model
+from dragon_ms.parallel.model import CarryingLoss, partitioned_model
 from dragon_ms.parallel.partitioner import Partitioner
-from dragon_ms.parallel.pipeline.micro_batches import Pipeline, side_by_side
+from dragon_ms.parallel.pipeline import MicroBatchLoss, Pipeline, side_by_side
 from dragon_ms.parallel.placement import Placement
 from dragon_ms.parallel.strategy.folder import describe_strategies
 from dragon_ms.train.optim.optimizer import Optimizer, set_slice
@@ -82,7 +82,7 @@ class PartitionedStep(TrainStep):
         return PipelineGraph(self._pipeline(drops=True), self._optimizer, shared, group, layout.optimizer)
 
     def _pipeline(self, drops: bool) -> nn.Cell:
-        return Pipeline(MicroBatchLoss(self.model, drops), self.layout)
+        return Pipeline(MicroBatchLoss(self.model, not drops), self.layout)
 
     def _cut(self, arrays: Sequence[np.ndarray], rows: slice, tokens: slice) -> list[np.ndarray]:
         piece = super()._cut(arrays, rows, tokens)
@@ -139,7 +139,7 @@ class PartitionedStep(TrainStep):
 
     def evaluate(self, batch: Batch | None) -> tuple[float, float]:
         batch, total = batch or self._blank_batch(), 0.0
-        arrays = [*(batch[column] for column in LOSS_COLUMNS), batch["resets"]]  # the last stands in for dropout's keys
+        arrays = [batch[column] for column in LOSS_COLUMNS]
         for rows in self._micro_batches:
             state = self._state.empty
             for tokens in self._chunks:

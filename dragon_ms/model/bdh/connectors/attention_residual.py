@@ -13,10 +13,12 @@ from dragon_ms.model.bdh.connectors.history import History, entries, parts_of
 from dragon_ms.model.bdh.connectors.spec import depth_attention
 from dragon_ms.model.bdh.memories.base import LayerState
 from dragon_ms.model.bdh.row_ops import RowOps, joining
+from dragon_ms.model.language_model import TokenMetadata
 from dragon_ms.model.norm import Norm
 from dragon_ms.ops.backends import Backend
 from dragon_ms.ops.core.axes import over
 from dragon_ms.ops.core.product import Product
+from dragon_ms.ops.core.sequence import Columns
 
 _KEY_EPS = 1e-6
 
@@ -36,6 +38,29 @@ class Regroup(nn.Cell):
                 total = self.add(total, held[index])
             sums += (total,)
         return sums
+
+
+class PackHistory(nn.Cell):
+    """The last `count` tensors of the stream, side by side."""
+
+    def __init__(self, count: int) -> None:
+        super().__init__()
+        self.count, self.join = count, joining("bs_", 2, count)
+
+    def construct(self, stream: tuple[Tensor, ...]) -> Tensor:
+        return self.join(stream[-self.count :]) if self.count > 1 else stream[-1]
+
+
+class UnpackHistory(nn.Cell):
+    def __init__(self, held: Sequence[range], sends_z: bool, width: int) -> None:
+        super().__init__()
+        self.count = sends_z + len(held)
+        self.split = Columns("bs_", [width] * self.count)
+        self.total = None if sends_z else Regroup([range(held[-1].stop)], held)
+
+    def construct(self, message: Tensor) -> tuple[Tensor, ...]:
+        parts = self.split(message)
+        return parts if self.total is None else self.total(*parts) + parts
 
 
 class DepthMixer(nn.Cell):
@@ -117,13 +142,23 @@ class AttentionResidualLayer(nn.Cell):
         self.pass_on = Regroup(after, self.held + entries(index + 1, index + 2))
         self.norm = Norm(settings, weights, backend, "bsd")
         self.add, self.subtract = over(ops.Add(), "bsd", "bsd"), over(ops.Sub(), "bsd", "bsd")
+        self.width, self.sends_z = settings.n_embd, whole_history or self.held[0].start > 0
 
-    def construct(self, stream: Any, state: LayerState | None, *facts: Tensor) -> tuple[Any, LayerState | None, Tensor]:
+    def packing(self) -> tuple[nn.Cell, nn.Cell]:
+        """How this layer's stream crosses between two stages. z is left out where the sums add up to it."""
+        unpack = UnpackHistory(self.held, self.sends_z, self.width)
+        return PackHistory(unpack.count), unpack
+
+    def construct(
+        self, stream: Any, state: LayerState | None, tokens: TokenMetadata
+    ) -> tuple[Any, LayerState | None, Tensor]:
         z, sums = (stream, (stream,)) if self.is_first else (stream[0], stream[1:])
         if self.mixer is None:
-            output, state, density = self.inner(z, state, *facts)
+            output, state, density = self.inner(z, state, tokens)
         else:
-            output, state, density = self.inner(self.mixer(z, self.candidates(*sums), facts[3]), state, *facts)
+            output, state, density = self.inner(
+                self.mixer(z, self.candidates(*sums), tokens.dropout_keys), state, tokens
+            )
             output = self.norm(self.add(z, output))
         if self.is_last:
             return output, state, density

@@ -11,6 +11,7 @@ from dragon_ms.model.bdh.connectors.dropout import StreamDropout
 from dragon_ms.model.bdh.memories.base import LayerState
 from dragon_ms.model.bdh.row_ops import RowOps
 from dragon_ms.model.bdh.variants.copies import ROWS, Copies
+from dragon_ms.model.language_model import TokenMetadata
 from dragon_ms.model.norm import Norm
 from dragon_ms.ops.backends import Backend
 from dragon_ms.ops.core.axes import over
@@ -105,17 +106,17 @@ class Views(nn.Cell):
         self.swap = over(ops.Transpose(), "b___")
 
     def construct(
-        self, u: Tensor, state: LayerState | None, *facts: Tensor
+        self, u: Tensor, state: LayerState | None, tokens: TokenMetadata
     ) -> tuple[Tensor, LayerState | None, Tensor]:
         batch, length, _, width = u.shape
         if self.count == 1:
-            z, state, density = self.inner(u.reshape(batch, length, width), state, *facts)
+            z, state, density = self.inner(u.reshape(batch, length, width), state, tokens)
             return z.reshape(u.shape), state, density
-        copies, (positions, resets, lengths, keys, input_ids) = self.copies, facts
-        u, keys = self.swap(u, (0, 2, 1, 3)).reshape(-1, length, width), None if keys is None else copies.keys(keys)
-        z, state, density = self.inner(
-            u, state, copies(positions), copies(resets), copies(lengths), keys, copies(input_ids)
+        copies, keys = self.copies, None if tokens.dropout_keys is None else self.copies.keys(tokens.dropout_keys)
+        tokens = TokenMetadata(
+            copies(tokens.input_ids), copies(tokens.positions), copies(tokens.resets), copies(tokens.lengths), keys
         )
+        z, state, density = self.inner(self.swap(u, (0, 2, 1, 3)).reshape(-1, length, width), state, tokens)
         return self.swap(z.reshape(batch, self.count, length, width), (0, 2, 1, 3)), state, density
 
 
@@ -141,16 +142,16 @@ class HyperConnectedLayer(nn.Cell):
         self.norm = Norm(settings, weights, backend, "b__d")
 
     def construct(
-        self, z: Tensor, state: LayerState | None, *facts: Tensor
+        self, z: Tensor, state: LayerState | None, tokens: TokenMetadata
     ) -> tuple[Tensor, LayerState | None, Tensor]:
         rows = self.rows
         if self.is_first:
             z = rows.shift(z.reshape((*z.shape[:2], 1, -1)), _for_all_tokens(self.first_offsets))
         coefficients = self.coefficients(z)
-        outputs, state, density = self.views(rows.product(coefficients[0], z), state, *facts)
+        outputs, state, density = self.views(rows.product(coefficients[0], z), state, tokens)
         if len(coefficients) == 1:
             z = rows.shift(outputs, _for_all_tokens(self.spread))
         else:
             z = rows.add(rows.transposed_product(coefficients[2], z), rows.transposed_product(coefficients[1], outputs))
-        z = self.norm(self.dropout(z, facts[3]))
+        z = self.norm(self.dropout(z, tokens.dropout_keys))
         return rows.mean(z, 2).reshape((*z.shape[:2], -1)) if self.is_last else z, state, density

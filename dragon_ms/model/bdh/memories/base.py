@@ -19,6 +19,7 @@ class Memory(nn.Cell):
 
     shared_read: ClassVar[bool] = False  # whether a is [1, B, T, D], the same for all heads
     reads_dense_x: ClassVar[bool] = False  # whether x must be a plain [H, B, T, N], whatever form encode has
+    log_decay: tuple[float, ...] | None = None  # by head, if the state shrinks by just that at every token
 
     def __init__(self, settings: BDHSettings, weights: Mapping[str, Parameter], backend: Backend) -> None:
         super().__init__()

@@ -15,7 +15,8 @@ class LinearAttention(Memory):
 
     def __init__(self, settings: BDHSettings, weights: Mapping[str, Parameter], backend: Backend) -> None:
         super().__init__(settings, weights, backend)
-        self.attend = backend.build(operator_spec(settings))
+        spec = operator_spec(settings)
+        self.attend, self.log_decay = backend.build(spec), spec.log_decay
         self.frequencies = weights.get("rope_frequencies", ops.zeros(settings.latent_per_head, ms.float32))
         self.own_neurons = FirstNeurons("n", settings.latent_per_head)
 

@@ -7,6 +7,7 @@ from dragon_ms.model.bdh.memories.base import LayerState
 from dragon_ms.model.bdh.row_ops import joining
 from dragon_ms.model.bdh.variants.spec import clocked_state
 from dragon_ms.model.bdh.variants.windows import Slots, WindowedLayer
+from dragon_ms.model.language_model import TokenMetadata
 from dragon_ms.model.state import block_state_specs
 from dragon_ms.ops.core.axes import over
 
@@ -29,29 +30,30 @@ class ClockedLayer(WindowedLayer):
         return self.rows.sum(picked, 2)
 
     def run_windows(
-        self, means: Tensor, state: LayerState | None, slots: Slots, positions: Tensor, keys: Tensor | None
+        self, means: Tensor, state: LayerState | None, slots: Slots, tokens: TokenMetadata
     ) -> tuple[Tensor, LayerState | None, Tensor]:
         """The block over the windows that close, which come first in each row. The others are its padding."""
         rows, (batch, count) = self.rows, (means.shape[0], means.shape[1] - 1)
         closer, cleared = rows.along(slots[3], 1, 0, count), rows.along(slots[4], 1, 0, count)
-        return self.inner(
-            rows.along(means, 1, 0, count),
-            state,
-            rows.quotient(self.at_closers(closer, positions), self.size).reshape(batch, count),
+        keys = tokens.dropout_keys
+        windows = TokenMetadata(
+            None,
+            rows.quotient(self.at_closers(closer, tokens.positions), self.size).reshape(batch, count),
             rows.cast(cleared, ms.int32).reshape(batch, count),
             rows.cast(rows.sum(closer, (1, 2)), ms.int32).reshape(batch),
             None if keys is None else self.at_closers(closer, keys).reshape(batch, count),
         )
+        return self.inner(rows.along(means, 1, 0, count), state, windows)
 
     def construct(
-        self, u: Tensor, state: LayerState | None, *facts: Tensor
+        self, u: Tensor, state: LayerState | None, tokens: TokenMetadata
     ) -> tuple[Tensor, LayerState | None, Tensor]:
         rows = self.rows
-        summand, (positions, resets, lengths, keys, _) = self.by_token(u, *facts)
-        state, (hidden, carried_sum) = self.split_state(state, lengths)
-        slots = self.windows(positions, resets, lengths)
+        summand, tokens = self.by_token(u, tokens)
+        state, (hidden, carried_sum) = self.split_state(state, tokens.lengths)
+        slots = self.windows(tokens.positions, tokens.resets, tokens.lengths)
         sums, carried_sum = self.sums(summand, carried_sum, slots)
-        results, state, density = self.run_windows(rows.times(sums, 1 / self.size), state, slots, positions, keys)
+        results, state, density = self.run_windows(rows.times(sums, 1 / self.size), state, slots, tokens)
         before = self.prepend((hidden, results))
 
         # A reset in the open window has not reached the block, so it is applied here.

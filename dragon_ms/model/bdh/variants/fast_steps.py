@@ -2,9 +2,7 @@ from mindspore import Tensor, nn
 
 from dragon_ms.model.bdh.row_ops import RowOps
 from dragon_ms.model.bdh.variants.copies import TOKENS, Copies
-
-TokenFacts = tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor]
-"""What a layer is told of its tokens: positions, resets, lengths, dropout keys and input ids."""
+from dragon_ms.model.language_model import TokenMetadata
 
 
 class FastSteps(nn.Cell):
@@ -15,12 +13,12 @@ class FastSteps(nn.Cell):
         self.count, self.repeat = count, Copies(count, TOKENS)
         self.by_row, self.by_pass = RowOps("b"), RowOps("b___")
 
-    def construct(
-        self, positions: Tensor, resets: Tensor, lengths: Tensor, dropout_keys: Tensor | None, input_ids: Tensor
-    ) -> TokenFacts:
-        repeat = self.repeat
-        keys = None if dropout_keys is None else repeat.keys(dropout_keys)
-        return repeat(positions), repeat.once(resets), self.by_row.times(lengths, self.count), keys, repeat(input_ids)
+    def construct(self, tokens: TokenMetadata) -> TokenMetadata:
+        repeat, lengths = self.repeat, self.by_row.times(tokens.lengths, self.count)
+        keys = None if tokens.dropout_keys is None else repeat.keys(tokens.dropout_keys)
+        return TokenMetadata(
+            repeat(tokens.input_ids), repeat(tokens.positions), repeat.once(tokens.resets), lengths, keys
+        )
 
     def one_pass(self, values: Tensor, index: int) -> Tensor:
         """Not a strided slice, whose gradient fails on CPU."""
@@ -34,10 +32,8 @@ class FastSteps(nn.Cell):
     def last_pass(self, vectors: Tensor) -> Tensor:
         return self.one_pass(vectors, self.count - 1)
 
-    def undo(
-        self, positions: Tensor, resets: Tensor, lengths: Tensor, dropout_keys: Tensor | None, input_ids: Tensor
-    ) -> TokenFacts:
+    def undo(self, tokens: TokenMetadata) -> TokenMetadata:
         """One entry for each token again."""
-        keys = None if dropout_keys is None else self.first_pass(dropout_keys)
-        lengths = self.by_row.quotient(lengths, self.count)
-        return self.first_pass(positions), self.first_pass(resets), lengths, keys, self.first_pass(input_ids)
+        first, lengths = self.first_pass, self.by_row.quotient(tokens.lengths, self.count)
+        keys = None if tokens.dropout_keys is None else first(tokens.dropout_keys)
+        return TokenMetadata(first(tokens.input_ids), first(tokens.positions), first(tokens.resets), lengths, keys)

@@ -7,6 +7,7 @@ from dragon_ms.model.bdh.row_ops import RowOps, joining
 from dragon_ms.model.bdh.variants.spec import summary_state, trigger_of
 from dragon_ms.model.bdh.variants.trigger import Trigger
 from dragon_ms.model.bdh.variants.windows import WindowedLayer
+from dragon_ms.model.language_model import TokenMetadata
 from dragon_ms.ops.core.linear_scan import ChunkScan
 
 _MATCH_EPS = 1e-6
@@ -76,10 +77,11 @@ class SummaryLayer(WindowedLayer):
         self.trigger = Trigger(trigger) if trigger else None
 
     def construct(
-        self, u: Tensor, state: LayerState | None, *facts: Tensor
+        self, u: Tensor, state: LayerState | None, tokens: TokenMetadata
     ) -> tuple[Tensor, LayerState | None, Tensor]:
         rows = self.rows
-        summand, (positions, resets, lengths, _, input_ids) = self.by_token(u, *facts)
+        summand, once = self.by_token(u, tokens)
+        positions, resets, lengths = once.positions, once.resets, once.lengths
         state, own = self.split_state(state, lengths)
         slots = self.windows(positions, resets, lengths)
         closer, kept = slots[3], rows.one_minus(slots[4])
@@ -88,10 +90,10 @@ class SummaryLayer(WindowedLayer):
         strength, is_first = rows.sum(closer, 2), ops.stop_gradient(rows.product(closer, in_first))
         trigger_state: LayerState = ()
         if self.trigger is not None:
-            ends, earlier = self.trigger(input_ids, resets, lengths, own[3:])
+            ends, earlier = self.trigger(once.input_ids, resets, lengths, own[3:])
             matches, carried_matches = self.sums(ends, own[2], slots)
             strength = rows.multiply(strength, rows.divide(matches, rows.plus(matches, _MATCH_EPS)))
             trigger_state = (carried_matches, *earlier)
         before, m = self.writes(own[0], rows.times(sums, 1 / self.size), ops.stop_gradient(strength), kept, is_first)
-        z, state, density = self.inner(self.add_recalled(u, before, self.scale, slots), state, *facts)
+        z, state, density = self.inner(self.add_recalled(u, before, self.scale, slots), state, tokens)
         return z, self.joined_state(state, (m, carried_sum, *trigger_state)), density

@@ -11,8 +11,9 @@ from mindspore import Tensor, nn, ops
 
 from dragon_ms.model.bdh.memories.base import LayerState
 from dragon_ms.model.bdh.row_ops import RowOps
-from dragon_ms.model.bdh.variants.fast_steps import FastSteps, TokenFacts
+from dragon_ms.model.bdh.variants.fast_steps import FastSteps
 from dragon_ms.model.declarations import StateSpec
+from dragon_ms.model.language_model import TokenMetadata
 from dragon_ms.ops.core.sequence import TokenFlags, counting
 
 Slots = tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]
@@ -71,10 +72,10 @@ class WindowedLayer(nn.Cell):
         self.fast_steps = FastSteps(fast_steps) if fast_steps > 1 else None
         self.shapes = tuple(spec.shape(1)[1:] for spec in specs)
 
-    def by_token(self, u: Tensor, *facts: Tensor) -> tuple[Tensor, TokenFacts]:
+    def by_token(self, u: Tensor, tokens: TokenMetadata) -> tuple[Tensor, TokenMetadata]:
         if self.fast_steps is None:
-            return u, facts
-        return self.fast_steps.last_pass(u), self.fast_steps.undo(*facts)
+            return u, tokens
+        return self.fast_steps.last_pass(u), self.fast_steps.undo(tokens)
 
     def split_state(self, state: LayerState | None, lengths: Tensor) -> tuple[LayerState | None, LayerState]:
         """The state of `inner`, and our own as tensors [B, 1, width]."""

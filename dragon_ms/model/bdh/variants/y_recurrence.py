@@ -10,6 +10,7 @@ from dragon_ms.model.bdh.memories import cell_of
 from dragon_ms.model.bdh.memories.base import LayerState
 from dragon_ms.model.bdh.variants.spec import y_neuron_state
 from dragon_ms.model.draws import firing_thresholds
+from dragon_ms.model.language_model import TokenMetadata
 from dragon_ms.model.state import state_specs
 from dragon_ms.ops.backends import Backend
 from dragon_ms.ops.bdh.encode.plain import Firing
@@ -52,14 +53,14 @@ class RecurrentBlock(Block):
         rms = ops.sqrt(ops.maximum(ops.square(s).mean(-1, True), _LEAST_MEAN_SQUARE))
         return s / ops.maximum(rms / self.cap, 1.0)
 
-    def turn(self, u: Tensor, state: LayerState, done: Tensor, matrices: Any, *facts: Any) -> tuple[Any, ...]:
+    def turn(self, u: Tensor, state: LayerState, done: Tensor, matrices: Any, tokens: TokenMetadata) -> tuple[Any, ...]:
         """Continues each row after its `done` tokens: their outputs, the state, how many, and the density."""
-        positions, resets, lengths, keys = facts
+        lengths, keys = tokens.lengths, tokens.dropout_keys
         encoder, encoder_v, decoder = matrices
         length = u.shape[1]
         index = done.reshape(-1, 1) + ops.arange(min(self.longest_turn, length), dtype=ms.int32)
         inside, index = (index < lengths.reshape(-1, 1)).float(), ops.minimum(index, length - 1)
-        positions, resets = ops.gather_d(positions, 1, index), ops.gather_d(resets, 1, index)
+        positions, resets = ops.gather_d(tokens.positions, 1, index), ops.gather_d(tokens.resets, 1, index)
         keys = None if keys is None else ops.gather_d(keys, 1, index)
         closes = ((positions + 1) % self.window == 0).float()
         taken = ops.stop_gradient(inside * (ops.cumsum(closes, 1) == closes).float())
@@ -86,29 +87,23 @@ class RecurrentBlock(Block):
         state = (*memory, s.squeeze(2).transpose(1, 0, 2))
         return ops.bmm(pick.transpose(0, 2, 1), z), state, count, ops.stop_gradient(density) * taken.size
 
-    def all_turns(self, u: Tensor, state: LayerState, matrices: Any, *facts: Any) -> tuple[Tensor, LayerState, Tensor]:
+    def all_turns(
+        self, u: Tensor, state: LayerState, matrices: Any, tokens: TokenMetadata
+    ) -> tuple[Tensor, LayerState, Tensor]:
         """Gives tensors only: a None that leaves a loop costs the graph its types, and its Custom operators fail."""
-        lengths = facts[2]
+        lengths = tokens.lengths
         z, done, active = ops.zeros_like(u), ops.zeros_like(lengths), ops.zeros(2, ms.float32)
         while (done < lengths).any():
-            part, state, count, fired = self.turn(u, state, done, matrices, *facts)
+            part, state, count, fired = self.turn(u, state, done, matrices, tokens)
             z, done, active = z + part, done + count, active + fired
         return z, state, active
 
     def construct(
-        self,
-        u: Tensor,
-        state: LayerState | None,
-        positions: Tensor,
-        resets: Tensor,
-        lengths: Tensor,
-        dropout_keys: Tensor | None,
-        input_ids: Tensor | None = None,
+        self, u: Tensor, state: LayerState | None, tokens: TokenMetadata
     ) -> tuple[Tensor, LayerState | None, Tensor]:
         empty = tuple([ops.zeros(u.shape[:1] + shape, ms.float32) for shape in self.state_shapes])
-        facts = positions, resets, lengths, dropout_keys
-        z, carried, active = self.all_turns(u, empty if state is None else state, self.matrices(), *facts)
-        return z, None if state is None else carried, active / ops.maximum(lengths.sum().float(), 1.0)
+        z, carried, active = self.all_turns(u, empty if state is None else state, self.matrices(), tokens)
+        return z, None if state is None else carried, active / ops.maximum(tokens.lengths.sum().float(), 1.0)
 
 
 def _by_token(values: Tensor) -> Tensor:

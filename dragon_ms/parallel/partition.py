@@ -29,20 +29,20 @@ class Partition:
             raise ConfigError(f"{layers} layers cannot fill {_describe(stages, interleave)}")
         share, spare = divmod(layers, chunks)
         even = _table([int(index < spare) for index in range(chunks)], stages)
-        mend = f"try offset: {_as_written(even)}"
+        fix = f"try offset: {_as_written(even)}"
         if isinstance(offset, int):
             offset = (offset,) * stages
         if not _is_nested(offset):
             offset = (offset,) * interleave
-        _check_shape("model_config.offset", offset, stages, interleave, mend)
+        _check_shape("model_config.offset", offset, stages, interleave, fix)
         added = sum(map(sum, offset))
         if added != spare:
             raise ConfigError(
                 f"model_config.offset adds {added} layers, but {layers} layers in {_describe(stages, interleave)} "
-                f"leave {spare} over; {mend}"
+                f"leave {spare} over; {fix}"
             )
         if share + min(map(min, offset)) < 1:
-            raise ConfigError(f"model_config.offset leaves a chunk without layers; {mend}")
+            raise ConfigError(f"model_config.offset leaves a chunk without layers; {fix}")
         return cls(tuple(tuple(share + extra for extra in row) for row in offset))
 
     @property
@@ -70,10 +70,10 @@ class Partition:
         """The layers that a recompute setting names: the first so many of each chunk."""
         if isinstance(counts, bool):
             return frozenset(layer for chunk in self.chunks for layer in chunk if counts)
-        mend = f"write True, False, a count for each stage, or a table such as {[list(row) for row in self.sizes]}"
+        fix = f"write True, False, a count for each stage, or a table such as {[list(row) for row in self.sizes]}"
         if not _is_nested(counts):  # a stage's count is spread over its chunks, the earlier ones taking the remainder
             counts = [[(count + v) // self.interleave for count in counts] for v in reversed(range(self.interleave))]
-        _check_shape(key, counts, self.stages, self.interleave, mend)
+        _check_shape(key, counts, self.stages, self.interleave, fix)
         flat = [count for row in counts for count in row]
         return frozenset(layer for chunk, count in zip(self.chunks, flat, strict=True) for layer in chunk[:count])
 
@@ -101,6 +101,6 @@ def _describe(stages: int, interleave: int) -> str:
     return stage_count if interleave == 1 else f"{stage_count} of {interleave} chunks"
 
 
-def _check_shape(key: str, table: Any, stages: int, interleave: int, mend: str) -> None:
+def _check_shape(key: str, table: Any, stages: int, interleave: int, fix: str) -> None:
     if len(table) != interleave or any(len(row) != stages for row in table):
-        raise ConfigError(f"{key} has the wrong shape for {_describe(stages, interleave)}; {mend}")
+        raise ConfigError(f"{key} has the wrong shape for {_describe(stages, interleave)}; {fix}")

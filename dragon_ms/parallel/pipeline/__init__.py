@@ -1,1 +1,0 @@
-"""Pipeline parallelism: the stages' layers, the micro-batches, and what crosses between stages."""
