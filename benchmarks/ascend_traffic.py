@@ -41,7 +41,7 @@ def layer_graph(config: Config, fused: bool, dumps: Path) -> CompiledGraph:
     from mindspore import Tensor, nn, ops
 
     from dragon_ms.model.bdh.model import BDH
-    from dragon_ms.model.language_model import TokenMetadata
+    from dragon_ms.model.language_model import token_metadata
     from dragon_ms.ops.backends import new_backend
     from dragon_ms.ops.core.product import multiply_as_on_devices
 
@@ -51,7 +51,7 @@ def layer_graph(config: Config, fused: bool, dumps: Path) -> CompiledGraph:
             self.block = block
 
         def construct(self, u: Tensor, tokens: Tensor, resets: Tensor, lengths: Tensor, keys: Tensor) -> Tensor:
-            output, _, density = self.block(u, None, TokenMetadata(tokens, tokens, resets, lengths, keys))
+            output, _, density = self.block(u, None, token_metadata(tokens, tokens, resets, lengths, keys))
             return ops.tanh(output.sum() + density.sum())
 
     class Step(nn.Cell):

@@ -1,7 +1,7 @@
 """What every architecture's Cell offers to training and to generation."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, TypedDict
 
 import mindspore as ms
 import numpy as np
@@ -23,14 +23,29 @@ from dragon_ms.ops.core.axes import over
 from dragon_ms.ops.core.product import Product
 
 
-class TokenMetadata(NamedTuple):
-    """What a layer is told of its tokens: `z, state, density = layer(z, state, tokens)`."""
+class TokenMetadata(TypedDict):
+    """What a layer is told of its tokens: `z, state, density = layer(z, state, tokens)`.
+
+    It is a dict because a graph that makes a NamedTuple calls back into Python, and loses its shapes.
+    """
 
     input_ids: Tensor  # [B, T]; None inside a layer that runs on pooled tokens
     positions: Tensor  # [B, T]
     resets: Tensor  # [B, T]: 1 where the state is cleared before the token
     lengths: Tensor  # [B]: the tokens beyond are padding
     dropout_keys: Tensor | None  # [B, T]; None turns dropout off
+
+
+def token_metadata(
+    input_ids: Tensor, positions: Tensor, resets: Tensor, lengths: Tensor, dropout_keys: Tensor | None
+) -> TokenMetadata:
+    return {
+        "input_ids": input_ids,
+        "positions": positions,
+        "resets": resets,
+        "lengths": lengths,
+        "dropout_keys": dropout_keys,
+    }
 
 
 class Head(nn.Cell):
@@ -144,7 +159,7 @@ class LanguageModel(nn.Cell):
         MindSpore cannot cut a graph in which the stages' results meet in a tuple.
         """
         tokens = self.expand(tokens)
-        z = self.embedding(tokens.input_ids)
+        z = self.embedding(tokens["input_ids"])
         next_states: tuple[LayerState, ...] = ()
         densities: tuple[Tensor, ...] = ()
         for index, layer in enumerate(self.blocks):
@@ -161,7 +176,7 @@ class LanguageModel(nn.Cell):
         lengths = ops.full((batch,), length, dtype=ms.int32) if lengths is None else lengths
         positions = position.reshape(batch, 1) + ops.arange(length, dtype=ms.int32)
         z, layers, _ = self.hidden(
-            TokenMetadata(input_ids, positions, ops.zeros_like(positions), lengths, None), layers
+            token_metadata(input_ids, positions, ops.zeros_like(positions), lengths, None), layers
         )
         return self.head.logits(z), (position + lengths, layers)
 

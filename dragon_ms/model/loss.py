@@ -5,7 +5,7 @@ from itertools import accumulate, pairwise
 import mindspore as ms
 from mindspore import Tensor, nn, ops
 
-from dragon_ms.model.language_model import LanguageModel, TokenMetadata
+from dragon_ms.model.language_model import LanguageModel, token_metadata
 
 
 class LanguageLoss(nn.Cell):
@@ -33,7 +33,7 @@ class LanguageLoss(nn.Cell):
         batch, length = input_ids.shape
         lengths = ops.full((batch,), length, dtype=ms.int32)
         layers = tuple([state[bound[0] : bound[1]] for bound in self.bounds]) if state else None
-        tokens = TokenMetadata(input_ids, position_ids, resets, lengths, dropout_keys)
+        tokens = token_metadata(input_ids, position_ids, resets, lengths, dropout_keys)
         z, layers, densities = self.model.hidden(tokens, layers)
         next_state: tuple[Tensor, ...] = ()
         for layer in layers:

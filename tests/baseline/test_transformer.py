@@ -11,7 +11,7 @@ from dragon_ms import runtime
 from dragon_ms.config import load_config, parse_config, parse_model_settings
 from dragon_ms.errors import ConfigError
 from dragon_ms.model import new_model
-from dragon_ms.model.language_model import TokenMetadata
+from dragon_ms.model.language_model import token_metadata
 from dragon_ms.model.loss import LanguageLoss
 from dragon_ms.model.weights import parameter_count
 from tests.eager import eager_mode
@@ -84,7 +84,7 @@ def test_a_reset_hides_the_earlier_document_also_from_the_cache(eager):
     resets[:, 12] = 1
     _, _, _, positions, flags, _ = columns(resets)
     lengths = Tensor(np.full(2, 19, np.int32))
-    z, layers, _ = model.hidden(TokenMetadata(Tensor(IDS), positions, flags, lengths, None), model.empty_layers(2))
+    z, layers, _ = model.hidden(token_metadata(Tensor(IDS), positions, flags, lengths, None), model.empty_layers(2))
     alone, state = model(IDS[:, 12:])
     cases.assert_close(model.head.logits(z)[:, 12:], alone.asnumpy())
     after_reset = model(LABELS, state._replace(position=lengths, layers=layers))[0]

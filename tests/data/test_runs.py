@@ -26,13 +26,13 @@ MEMORIES = [
 def test_reset_attention_mask_hides_the_document_before(memory, tmp_path):
     from mindspore import Tensor
 
-    from dragon_ms.model.language_model import TokenMetadata
+    from dragon_ms.model.language_model import token_metadata
 
     def second_document(model, first, reset):
         prefix = write_corpus(tmp_path / "a", [np.array([*first, 0, *range(10, 22)])])
         batch = build_dataset(megatron([prefix], (1, 0, 0), seq_length=16, eod=0, reset_attention_mask=reset)).take([0])
         ids, positions, resets = (Tensor(batch[name]) for name in ("input_ids", "position_ids", "resets"))
-        return model.hidden(TokenMetadata(ids, positions, resets, Tensor(np.int32([16])), None), None)[0].asnumpy()[
+        return model.hidden(token_metadata(ids, positions, resets, Tensor(np.int32([16])), None), None)[0].asnumpy()[
             0, 5:
         ]
 

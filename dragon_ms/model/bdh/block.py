@@ -75,8 +75,8 @@ class Block(nn.Cell):
         x, x_for_gate = self.encode(u, encoder)
         if self.memory_reads_dense_x:
             x = self.encode.dense(x, u)
-        a, state = self.memory(x, u, state, tokens.positions, tokens.resets, tokens.lengths)
+        a, state = self.memory(x, u, state, tokens["positions"], tokens["resets"], tokens["lengths"])
         update, density = self.gate_decode(
-            x_for_gate, self.norm_read(a), encoder_v, decoder, tokens.dropout_keys, self.neuron_keys
+            x_for_gate, self.norm_read(a), encoder_v, decoder, tokens["dropout_keys"], self.neuron_keys
         )
         return self.norm(self.add(u, self.norm(update))), state, density

@@ -59,7 +59,9 @@ class Layer(nn.Cell):
     def construct(
         self, z: Tensor, state: LayerState | None, tokens: TokenMetadata
     ) -> tuple[Tensor, LayerState | None, None]:
-        read, state = self.attention(self.attention_norm(z), state, tokens.positions, tokens.resets, tokens.lengths)
+        read, state = self.attention(
+            self.attention_norm(z), state, tokens["positions"], tokens["resets"], tokens["lengths"]
+        )
         z = self.add(z, read)
         return self.add(z, self.mlp(self.mlp_norm(z))), state, None
 

@@ -157,7 +157,7 @@ class AttentionResidualLayer(nn.Cell):
             output, state, density = self.inner(z, state, tokens)
         else:
             output, state, density = self.inner(
-                self.mixer(z, self.candidates(*sums), tokens.dropout_keys), state, tokens
+                self.mixer(z, self.candidates(*sums), tokens["dropout_keys"]), state, tokens
             )
             output = self.norm(self.add(z, output))
         if self.is_last:

@@ -11,7 +11,7 @@ from dragon_ms.model.bdh.connectors.dropout import StreamDropout
 from dragon_ms.model.bdh.memories.base import LayerState
 from dragon_ms.model.bdh.row_ops import RowOps
 from dragon_ms.model.bdh.variants.copies import ROWS, Copies
-from dragon_ms.model.language_model import TokenMetadata
+from dragon_ms.model.language_model import TokenMetadata, token_metadata
 from dragon_ms.model.norm import Norm
 from dragon_ms.ops.backends import Backend
 from dragon_ms.ops.core.axes import over
@@ -112,9 +112,13 @@ class Views(nn.Cell):
         if self.count == 1:
             z, state, density = self.inner(u.reshape(batch, length, width), state, tokens)
             return z.reshape(u.shape), state, density
-        copies, keys = self.copies, None if tokens.dropout_keys is None else self.copies.keys(tokens.dropout_keys)
-        tokens = TokenMetadata(
-            copies(tokens.input_ids), copies(tokens.positions), copies(tokens.resets), copies(tokens.lengths), keys
+        copies, keys = self.copies, None if tokens["dropout_keys"] is None else self.copies.keys(tokens["dropout_keys"])
+        tokens = token_metadata(
+            copies(tokens["input_ids"]),
+            copies(tokens["positions"]),
+            copies(tokens["resets"]),
+            copies(tokens["lengths"]),
+            keys,
         )
         z, state, density = self.inner(self.swap(u, (0, 2, 1, 3)).reshape(-1, length, width), state, tokens)
         return self.swap(z.reshape(batch, self.count, length, width), (0, 2, 1, 3)), state, density
@@ -153,5 +157,5 @@ class HyperConnectedLayer(nn.Cell):
             z = rows.shift(outputs, _for_all_tokens(self.spread))
         else:
             z = rows.add(rows.transposed_product(coefficients[2], z), rows.transposed_product(coefficients[1], outputs))
-        z = self.norm(self.dropout(z, tokens.dropout_keys))
+        z = self.norm(self.dropout(z, tokens["dropout_keys"]))
         return rows.mean(z, 2).reshape((*z.shape[:2], -1)) if self.is_last else z, state, density

@@ -7,7 +7,7 @@ from dragon_ms.model.bdh.memories.base import LayerState
 from dragon_ms.model.bdh.row_ops import joining
 from dragon_ms.model.bdh.variants.spec import clocked_state
 from dragon_ms.model.bdh.variants.windows import Slots, WindowedLayer
-from dragon_ms.model.language_model import TokenMetadata
+from dragon_ms.model.language_model import TokenMetadata, token_metadata
 from dragon_ms.model.state import block_state_specs
 from dragon_ms.ops.core.axes import over
 
@@ -35,10 +35,10 @@ class ClockedLayer(WindowedLayer):
         """The block over the windows that close, which come first in each row. The others are its padding."""
         rows, (batch, count) = self.rows, (means.shape[0], means.shape[1] - 1)
         closer, cleared = rows.along(slots[3], 1, 0, count), rows.along(slots[4], 1, 0, count)
-        keys = tokens.dropout_keys
-        windows = TokenMetadata(
+        keys = tokens["dropout_keys"]
+        windows = token_metadata(
             None,
-            rows.quotient(self.at_closers(closer, tokens.positions), self.size).reshape(batch, count),
+            rows.quotient(self.at_closers(closer, tokens["positions"]), self.size).reshape(batch, count),
             rows.cast(cleared, ms.int32).reshape(batch, count),
             rows.cast(rows.sum(closer, (1, 2)), ms.int32).reshape(batch),
             None if keys is None else self.at_closers(closer, keys).reshape(batch, count),
@@ -50,8 +50,8 @@ class ClockedLayer(WindowedLayer):
     ) -> tuple[Tensor, LayerState | None, Tensor]:
         rows = self.rows
         summand, tokens = self.by_token(u, tokens)
-        state, (hidden, carried_sum) = self.split_state(state, tokens.lengths)
-        slots = self.windows(tokens.positions, tokens.resets, tokens.lengths)
+        state, (hidden, carried_sum) = self.split_state(state, tokens["lengths"])
+        slots = self.windows(tokens["positions"], tokens["resets"], tokens["lengths"])
         sums, carried_sum = self.sums(summand, carried_sum, slots)
         results, state, density = self.run_windows(rows.times(sums, 1 / self.size), state, slots, tokens)
         before = self.prepend((hidden, results))

@@ -2,7 +2,7 @@ from mindspore import Tensor, nn
 
 from dragon_ms.model.bdh.row_ops import RowOps
 from dragon_ms.model.bdh.variants.copies import TOKENS, Copies
-from dragon_ms.model.language_model import TokenMetadata
+from dragon_ms.model.language_model import TokenMetadata, token_metadata
 
 
 class FastSteps(nn.Cell):
@@ -14,10 +14,10 @@ class FastSteps(nn.Cell):
         self.by_row, self.by_pass = RowOps("b"), RowOps("b___")
 
     def construct(self, tokens: TokenMetadata) -> TokenMetadata:
-        repeat, lengths = self.repeat, self.by_row.times(tokens.lengths, self.count)
-        keys = None if tokens.dropout_keys is None else repeat.keys(tokens.dropout_keys)
-        return TokenMetadata(
-            repeat(tokens.input_ids), repeat(tokens.positions), repeat.once(tokens.resets), lengths, keys
+        repeat, lengths = self.repeat, self.by_row.times(tokens["lengths"], self.count)
+        keys = None if tokens["dropout_keys"] is None else repeat.keys(tokens["dropout_keys"])
+        return token_metadata(
+            repeat(tokens["input_ids"]), repeat(tokens["positions"]), repeat.once(tokens["resets"]), lengths, keys
         )
 
     def one_pass(self, values: Tensor, index: int) -> Tensor:
@@ -34,6 +34,8 @@ class FastSteps(nn.Cell):
 
     def undo(self, tokens: TokenMetadata) -> TokenMetadata:
         """One entry for each token again."""
-        first, lengths = self.first_pass, self.by_row.quotient(tokens.lengths, self.count)
-        keys = None if tokens.dropout_keys is None else first(tokens.dropout_keys)
-        return TokenMetadata(first(tokens.input_ids), first(tokens.positions), first(tokens.resets), lengths, keys)
+        first, lengths = self.first_pass, self.by_row.quotient(tokens["lengths"], self.count)
+        keys = None if tokens["dropout_keys"] is None else first(tokens["dropout_keys"])
+        return token_metadata(
+            first(tokens["input_ids"]), first(tokens["positions"]), first(tokens["resets"]), lengths, keys
+        )

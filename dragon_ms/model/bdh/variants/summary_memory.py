@@ -81,7 +81,7 @@ class SummaryLayer(WindowedLayer):
     ) -> tuple[Tensor, LayerState | None, Tensor]:
         rows = self.rows
         summand, once = self.by_token(u, tokens)
-        positions, resets, lengths = once.positions, once.resets, once.lengths
+        positions, resets, lengths = once["positions"], once["resets"], once["lengths"]
         state, own = self.split_state(state, lengths)
         slots = self.windows(positions, resets, lengths)
         closer, kept = slots[3], rows.one_minus(slots[4])
@@ -90,7 +90,7 @@ class SummaryLayer(WindowedLayer):
         strength, is_first = rows.sum(closer, 2), ops.stop_gradient(rows.product(closer, in_first))
         trigger_state: LayerState = ()
         if self.trigger is not None:
-            ends, earlier = self.trigger(once.input_ids, resets, lengths, own[3:])
+            ends, earlier = self.trigger(once["input_ids"], resets, lengths, own[3:])
             matches, carried_matches = self.sums(ends, own[2], slots)
             strength = rows.multiply(strength, rows.divide(matches, rows.plus(matches, _MATCH_EPS)))
             trigger_state = (carried_matches, *earlier)

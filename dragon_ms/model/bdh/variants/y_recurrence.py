@@ -55,12 +55,12 @@ class RecurrentBlock(Block):
 
     def turn(self, u: Tensor, state: LayerState, done: Tensor, matrices: Any, tokens: TokenMetadata) -> tuple[Any, ...]:
         """Continues each row after its `done` tokens: their outputs, the state, how many, and the density."""
-        lengths, keys = tokens.lengths, tokens.dropout_keys
+        lengths, keys = tokens["lengths"], tokens["dropout_keys"]
         encoder, encoder_v, decoder = matrices
         length = u.shape[1]
         index = done.reshape(-1, 1) + ops.arange(min(self.longest_turn, length), dtype=ms.int32)
         inside, index = (index < lengths.reshape(-1, 1)).float(), ops.minimum(index, length - 1)
-        positions, resets = ops.gather_d(tokens.positions, 1, index), ops.gather_d(tokens.resets, 1, index)
+        positions, resets = ops.gather_d(tokens["positions"], 1, index), ops.gather_d(tokens["resets"], 1, index)
         keys = None if keys is None else ops.gather_d(keys, 1, index)
         closes = ((positions + 1) % self.window == 0).float()
         taken = ops.stop_gradient(inside * (ops.cumsum(closes, 1) == closes).float())
@@ -91,7 +91,7 @@ class RecurrentBlock(Block):
         self, u: Tensor, state: LayerState, matrices: Any, tokens: TokenMetadata
     ) -> tuple[Tensor, LayerState, Tensor]:
         """Gives tensors only: a None that leaves a loop costs the graph its types, and its Custom operators fail."""
-        lengths = tokens.lengths
+        lengths = tokens["lengths"]
         z, done, active = ops.zeros_like(u), ops.zeros_like(lengths), ops.zeros(2, ms.float32)
         while (done < lengths).any():
             part, state, count, fired = self.turn(u, state, done, matrices, tokens)
@@ -103,7 +103,7 @@ class RecurrentBlock(Block):
     ) -> tuple[Tensor, LayerState | None, Tensor]:
         empty = tuple([ops.zeros(u.shape[:1] + shape, ms.float32) for shape in self.state_shapes])
         z, carried, active = self.all_turns(u, empty if state is None else state, self.matrices(), tokens)
-        return z, None if state is None else carried, active / ops.maximum(tokens.lengths.sum().float(), 1.0)
+        return z, None if state is None else carried, active / ops.maximum(tokens["lengths"].sum().float(), 1.0)
 
 
 def _by_token(values: Tensor) -> Tensor:
