@@ -17,7 +17,7 @@ LONGEST_FILES = (
     "virtual/test_pretraining.py",
     "native/test_other_builds.py",
     "parallel/test_parity.py",
-    "virtual/test_one_npu.py",
+    "virtual/",
     "parallel/test_msrun.py",
     "parallel/test_plan.py",
     "ops/ascend/",
