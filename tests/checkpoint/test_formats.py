@@ -125,9 +125,8 @@ def test_pytorch_files_are_read_and_written(dragon, tmp_path):
     assert back.keys() == state.keys()
     assert all(torch.equal(back[name], state[name]) for name in state)
     torch.save(torch.nn.Linear(2, 2), tmp_path / "module.pt")
-    assert (
-        "holds more than tensors" in dragon("convert", tmp_path / "module.pt", tmp_path / "x", "--from", "pathway").err
-    )
+    status, _, err = dragon("convert", tmp_path / "module.pt", tmp_path / "x", "--from", "pathway")
+    assert (status, "save model.state_dict(), and not the model" in err) == (2, True)
 
 
 def test_a_pytorch_file_without_pytorch_says_what_to_install(dragon, tmp_path, monkeypatch):
