@@ -20,13 +20,13 @@ from dragon_ms.parallel.cpu_cluster.processes import run_together
 from dragon_ms.parallel.job import is_partitioned
 from dragon_ms.parallel.layout import Layout
 from dragon_ms.parallel.strategy.folder import describe_strategies, strategy_file
-from dragon_ms.planning.settings import with_data_if_present
+from dragon_ms.planning.settings import device_if_present, virtual_machine, with_data_if_present
 from dragon_ms.planning.stage import StagePlan, compile_stage, dry_environment
 from dragon_ms.runtime.child import Task, run_children
+from dragon_ms.runtime.device import Device
 from dragon_ms.train.setup import folder
 from dragon_ms.train.setup.manifest import build_manifest, write_manifest
 from dragon_ms.train.setup.new_run import check_new_run
-from dragon_ms.virtual import Machine
 
 _LOGS = Path("log", "plan")
 _MOST_COMPILERS = 8
@@ -41,12 +41,23 @@ class Plan:
     stages: list[StagePlan]
     data: list[str] | None = None
     """What a run would log of its data; None where that is not on this machine."""
+    device: Device | None = None
+    """This machine's, if it has one of the job's kind."""
+
+    @property
+    def is_limited_by_device(self) -> bool:
+        """Its whole memory counts, since another job may be using some now."""
+        context = self.config.context
+        is_capped = "max_device_memory" in context.model_fields_set
+        return self.device is not None and not (is_capped and context.max_device_bytes <= self.device.total_bytes)
 
     @property
     def room_bytes(self) -> int:
         """For a rank. CPU ranks are taken to share this machine."""
         context = self.config.context
-        return machine_bytes() // self.layout.size if context.device_target == "CPU" else context.max_device_bytes
+        if context.device_target == "CPU":
+            return machine_bytes() // self.layout.size
+        return self.device.total_bytes if self.device and self.is_limited_by_device else context.max_device_bytes
 
     @property
     def fits(self) -> bool:
@@ -76,7 +87,7 @@ def make_plan(config: Config, kernels: bool = False, backend: bool = False) -> P
             _copy_strategies(draft, config, layout)
         on_cpu = config.context.device_target == "CPU"  # a device chooses its operators when it starts
         write_manifest(config.output_dir, build_manifest(config, stages[0].operators if on_cpu else None))
-    return Plan(config, layout, stages, data)
+    return Plan(config, layout, stages, data, device_if_present(config))
 
 
 @contextmanager
@@ -92,12 +103,12 @@ def kept_on_failure(logs: Path, destination: Path) -> Iterator[None]:
 
 
 def _compile(config: Config, layout: Layout, partitioned: bool, kernels: bool, backend: bool) -> list[StagePlan]:
-    on_cpu, tasks = config.context.device_target == "CPU", []
+    on_cpu, device, tasks = config.context.device_target == "CPU", device_if_present(config), []
     for rank in range(0, layout.size, layout.stage_size):
         dumps = config.output_dir / f"graphs_{rank}_{partitioned}"
         action = partial(compile_stage, config, rank, partitioned, kernels, dumps)
         log = config.output_dir / _LOGS / f"rank_{rank}.log"
-        machine = {} if on_cpu else Machine(devices=1).environment()
+        machine = {} if on_cpu else virtual_machine(1, device).environment()
         tasks.append(Task(f"rank {rank}", action, log, machine | dry_environment(rank, layout.size, dumps, backend)))
     room = machine_bytes() // (_COMPILER_BYTES + _LAYER_BYTES * config.model_settings.n_layer)
     together = max(min(len(os.sched_getaffinity(0)), _MOST_COMPILERS, room), 1)

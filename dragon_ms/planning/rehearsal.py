@@ -25,12 +25,11 @@ from dragon_ms.model.miniature import miniature
 from dragon_ms.parallel.cpu_cluster.processes import rank_tasks, run_together
 from dragon_ms.parallel.job import is_partitioned
 from dragon_ms.parallel.layout import Layout
-from dragon_ms.planning.settings import without_data
+from dragon_ms.planning.settings import device_if_present, virtual_machine, without_data
 from dragon_ms.run_folder.metrics import read_metrics
 from dragon_ms.runtime.child import Task, run_children
 from dragon_ms.train.run import run
 from dragon_ms.train.setup.new_run import check_new_run
-from dragon_ms.virtual import Machine
 
 TOLERANCE = 1e-4
 """Of losses and gradient norms, relative."""
@@ -142,7 +141,7 @@ def rehearse(
 
 def _virtual_tasks(config: Config, size: int, log_dir: Path) -> list[Task]:
     """The ranks and their scheduler, as `msrun` would start them on one node."""
-    machine = Machine(devices=size).environment()
+    machine = virtual_machine(size, device_if_present(config)).environment()
     train = partial(run, config, races=False)  # interpreted kernels would lose every race
     if size == 1:
         return [Task("the NPU", train, log_dir / "worker_0.log", machine)]

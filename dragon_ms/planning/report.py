@@ -108,6 +108,8 @@ def _room(plan: Plan) -> str:
     context = plan.config.context
     if context.device_target == "CPU":
         return f"a rank's {_bytes(plan.room_bytes)} of this machine"
+    if plan.device and plan.is_limited_by_device:
+        return f"the {_bytes(plan.room_bytes)} of this machine's {plan.device.chip}"
     return f"max_device_memory {context.max_device_memory}"
 
 

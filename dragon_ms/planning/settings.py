@@ -1,16 +1,19 @@
-"""Completes a job's settings as training would, whether or not its data is on this machine."""
+"""Completes a job's settings as training would, whether or not its data and its devices are here."""
 
 import glob
 import logging
 import os
 
+from dragon_ms import runtime
 from dragon_ms.config import Config
 from dragon_ms.config.data import LoaderSettings, MegatronDataLoader, MockDataLoader, TextDataLoader, TokenizerSettings
 from dragon_ms.config.loader.section import expand_home
 from dragon_ms.data import build_tokenizer
-from dragon_ms.errors import DragonError
+from dragon_ms.errors import ConfigError, DragonError
+from dragon_ms.runtime.device import Device
 from dragon_ms.train.setup.job import open_alone, with_vocabulary
 from dragon_ms.train.setup.source import open_source
+from dragon_ms.virtual.machine import CHIPS, Machine
 
 logger = logging.getLogger(__name__)
 _GUESSED_VOCABULARY = 256
@@ -34,6 +37,18 @@ def without_data(config: Config) -> Config:
         config = source.under(config)
     settings = config.model_settings.replace(vocab_size=config.model_settings.vocab_size or _vocabulary(config))
     return config.with_model(settings.with_trigger(lambda text: [0]))  # which ids trigger changes no shape
+
+
+def device_if_present(config: Config) -> Device | None:
+    try:
+        return runtime.device_of(config.context)
+    except ConfigError:
+        return None
+
+
+def virtual_machine(devices: int, like: Device | None) -> Machine:
+    """With the chip of the device that is here, where there is a virtual one of that name."""
+    return Machine(devices, like.chip) if like and like.chip in CHIPS else Machine(devices)
 
 
 def _is_present(loader: LoaderSettings) -> bool:

@@ -14,8 +14,10 @@ from dragon_ms.parallel.layout import Layout
 from dragon_ms.parallel.strategy.files import read_strategy
 from dragon_ms.planning import make_plan
 from dragon_ms.planning.rehearsal import Comparison, Figure, shrink
-from dragon_ms.planning.settings import with_data_if_present
+from dragon_ms.planning.report import describe
+from dragon_ms.planning.settings import virtual_machine, with_data_if_present
 from dragon_ms.runtime.child import ChildError
+from dragon_ms.runtime.device import Device
 from tests.parallel.jobs import ROOT, job
 from tests.tiers import rare, sweep
 
@@ -62,6 +64,21 @@ def test_a_plan_says_when_memory_is_short_and_exits_1(planned, dragon, monkeypat
     assert "Stage 1: ranks 2-3; layers 1" in text
     assert "Bubble:  20.0%" in text
     assert "DOES NOT FIT max_device_memory" in text
+
+
+@pytest.mark.parametrize(
+    ("cap", "chip_bytes", "verdict"),
+    [
+        ({"max_device_memory": "58GB"}, 1024, "DOES NOT FIT the 1.0 KiB of this machine's Ascend910B4"),
+        ({}, 80 << 30, "fits the 80.0 GiB"),
+        ({"max_device_memory": "8GB"}, 32 << 30, "fits max_device_memory 8GB"),
+    ],
+)
+def test_a_plan_is_held_to_the_device_that_is_here(cap, chip_bytes, verdict, planned):
+    config = planned.config.replace(context=planned.config.context.replace(device_target="Ascend", **cap))
+    device = Device("Ascend910B4", "CANN 9.0.0", 8, chip_bytes, chip_bytes)
+    assert verdict in "\n".join(describe(replace(planned, config=config, device=device)))
+    assert virtual_machine(2, device).chip == "Ascend910B4"
 
 
 def test_a_plan_checks_the_data_that_is_here(dragon, tmp_path, monkeypatch):
