@@ -34,6 +34,7 @@ from dragon_ms.config.loader.section import (
     expand_home,
     spelled,
 )
+from dragon_ms.config.registry import Chosen, PartSettings, register
 from dragon_ms.config.tokenizer import TokenizerSettings as TokenizerSettings
 
 TextSource = Literal[
@@ -73,11 +74,34 @@ def _under(folder: Path, path: str) -> str:
     return str(folder / expand_home(path))
 
 
-class TextDataLoader(Section):
+class LoaderSettings(PartSettings):
+    """A `data_loader`."""
+
+    part_kind = "dataset"
+    supplied = ("tokenizer",)
+    inherited = ("seq_length", "vocab_size", "seed")
+
+    type: str
+    """The loader."""
+
+    @property
+    def sample_length(self) -> int | None:
+        return getattr(self, self.field_of_key().get("seq_length", "seq_length"), None)
+
+    @property
+    def holds_text(self) -> bool:
+        """Whether its tokens come from the job's tokenizer."""
+        return self.takes("tokenizer")
+
+    def under(self, folder: Path) -> "LoaderSettings":
+        """The same, with relative paths taken from `folder`."""
+        return self.replace(**{name: folder / value for name, value in self if isinstance(value, Path)})
+
+
+@register
+class TextDataLoader(LoaderSettings):
     """Text that is tokenised once into an indexed cache."""
 
-    type: Literal["TextDataLoader"] = "TextDataLoader"
-    """The loader."""
     source: Annotated[TextSource, spelled(openwebtext_gpt2="open_web_text_gpt2")] = "local_text"
     """Where the text comes from."""
     path: OptionalPath = None
@@ -126,8 +150,8 @@ class TextDataLoader(Section):
     """Share of the text that the tokenizer may lose or change; more is refused."""
 
     @property
-    def sample_length(self) -> int | None:
-        return self.seq_length
+    def holds_text(self) -> bool:
+        return True
 
     def under(self, folder: Path) -> "TextDataLoader":
         changes: dict[str, Any] = {key: folder / path for key in ("path", "cache_dir") if (path := getattr(self, key))}
@@ -302,11 +326,10 @@ class MegatronSettings(Section, dialect=dialects.MEGATRON_CONFIG):
         return self
 
 
-class MegatronDataLoader(Section, dialect=dialects.MEGATRON_LOADER):
+@register(name="BlendedMegatronDatasetDataLoader")
+class MegatronDataLoader(LoaderSettings, dialect=dialects.MEGATRON_LOADER):
     """A blend of corpora in Megatron's indexed format."""
 
-    type: Literal["BlendedMegatronDatasetDataLoader"] = "BlendedMegatronDatasetDataLoader"
-    """The loader."""
     datasets_type: Literal["GPTDataset"] = "GPTDataset"
     """The kind of sample."""
     sizes: tuple[Natural | None, Natural | None, Natural | None] = (None, None, None)
@@ -335,11 +358,10 @@ class MegatronDataLoader(Section, dialect=dialects.MEGATRON_LOADER):
         return self.replace(config=config.replace(**changes, path_to_cache=cache))
 
 
-class MockDataLoader(Section, dialect=dialects.MOCK_LOADER):
+@register
+class MockDataLoader(LoaderSettings, dialect=dialects.MOCK_LOADER):
     """Seeded random tokens."""
 
-    type: Literal["MockDataLoader"] = "MockDataLoader"
-    """The loader."""
     size: Count = 10240
     """Samples in an epoch."""
     seq_length: Count | None = None
@@ -347,24 +369,15 @@ class MockDataLoader(Section, dialect=dialects.MOCK_LOADER):
     vocab_size: Count | None = None
     """Ids are drawn below this. Unset: the model's."""
 
-    @property
-    def sample_length(self) -> int | None:
-        return self.seq_length
-
-
-LoaderSettings = TextDataLoader | MegatronDataLoader | MockDataLoader
-DataLoader = Annotated[LoaderSettings, Field(discriminator="type")]
-
 
 class DatasetSettings(Section, dialect=dialects.DATASET):
     """A dataset for training or validation."""
 
-    data_loader: DataLoader
+    data_loader: Chosen[LoaderSettings]
     """The source and how it is read."""
     prefetch_size: Natural = 2
     """Batches prepared ahead of the step."""
 
     def under(self, folder: Path) -> "DatasetSettings":
         """The same, with relative paths taken from `folder`."""
-        loader = self.data_loader
-        return self if isinstance(loader, MockDataLoader) else self.replace(data_loader=loader.under(folder))
+        return self.replace(data_loader=self.data_loader.under(folder))

@@ -18,7 +18,7 @@ from dragon_ms.config.registry import Chosen
 from dragon_ms.config.training.callbacks import CallbackSettings, CheckpointMonitor, MFLossMonitor, TensorBoardSettings
 from dragon_ms.config.training.optimization import LossScale, OptimizerSettings, RunnerWrapper
 from dragon_ms.config.training.run import ContextSettings, LaunchMode, RunnerConfig, TrainingSettings
-from dragon_ms.config.training.schedules import Schedule, default_schedule
+from dragon_ms.config.training.schedules import ScheduleSettings, default_schedule
 
 _GPU_ONE_CHUNK = 2048
 _SAMPLES_IN_STREAM = 16
@@ -82,7 +82,7 @@ class Config(Section, dialect=dialects.TOP_LEVEL):
     """Carried state and other training keys."""
     optimizer: OptimizerSettings = Field(default_factory=OptimizerSettings)
     """The optimizer."""
-    lr_schedule: Schedule = Field(default_factory=lambda given: default_schedule(given["optimizer"]))
+    lr_schedule: Chosen[ScheduleSettings] = Field(default_factory=lambda given: default_schedule(given["optimizer"]))
     """The learning rate. Unset: as `optimizer.learning_rate` and `optimizer.schedule_mode` say."""
     runner_wrapper: RunnerWrapper = Field(default_factory=RunnerWrapper)
     """Clipping and loss scaling."""

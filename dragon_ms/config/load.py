@@ -4,6 +4,7 @@ import copy
 import logging
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from dragon_ms.config.model.architecture import Architecture
 from dragon_ms.config.model.bdh import architecture_of
 from dragon_ms.config.notice import keys_without_effect
 from dragon_ms.config.registry import import_parts, is_for_mindformers
+from dragon_ms.errors import ConfigError
 
 logger = logging.getLogger(__name__)
 
@@ -30,6 +32,10 @@ def read_run_config(path: Path) -> Config:
     document = read_with_bases(path)
     for key in ("register_path", "callbacks", "lr_schedule"):
         document.values.pop(key, None)
+    if document.values.get("eval_dataset"):
+        with suppress(ConfigError):
+            return validate(Config, document.values)
+        document.values.pop("train_dataset", None)  # it may be a user's
     return validate(Config, document.values, document.origins)
 
 

@@ -42,6 +42,8 @@ class PartSettings(Section):
     """The field that holds the part's name."""
     supplied: ClassVar[tuple[str, ...]] = ()
     """Arguments of a constructor that are not keys: `build` is given them."""
+    inherited: ClassVar[tuple[str, ...]] = ()
+    """Arguments that are keys, but need neither a value nor a default: `build` is given the job's."""
 
     part_name: ClassVar[str] = ""
     part_class: ClassVar[type]
@@ -89,16 +91,22 @@ class PartSettings(Section):
         """An instance of the part. It is given those of `supplied` that its constructor takes."""
         if isinstance(self, self.part_class):
             return self
-        values = {key: getattr(self, name) for key, name in self.field_of_key().items()} | supplied
+        keys = {key: getattr(self, name) for key, name in self.field_of_key().items()}
+        values = keys | {key: value for key, value in supplied.items() if keys.get(key) is None}
         try:
             return self.part_class(**{each.name: values[each.name] for each in _parameters(self.part_class)})
         except (ValueError, OSError) as error:  # how a constructor refuses its arguments
             raise ConfigError(f"The {self.part_kind} {self.part_name} cannot be built: {error}") from error
 
+    @classmethod
+    def takes(cls, argument: str) -> bool:
+        return any(each.name == argument for each in _parameters(cls.part_class))
+
     def __reduce__(self) -> tuple[Any, ...]:
         """By name, because the section of a constructor is in no module. Another process imports the same folder."""
         folder = next((folder for folder, sections in _imported.items() if type(self) in sections), None)
-        return _blank, (folder, self.part_kind, self.part_name), self.__getstate__()
+        state = self.__getstate__() | {"__dict__": {name: getattr(self, name) for name in type(self).model_fields}}
+        return _blank, (folder, self.part_kind, self.part_name), state
 
 
 def _blank(folder: Path | None, kind: str, name: str) -> PartSettings:
@@ -159,7 +167,7 @@ def _section_of(part: Any) -> type[PartSettings]:
         if key.name in kind.field_of_key():
             raise ConfigError(f"the argument {key.name} of {name} is a key of every {kind.part_kind}; rename it")
         hint = get_type_hints(_annotating(key), part.__init__.__globals__, include_extras=True)[key.name]
-        default = ... if key.default is key.empty else key.default
+        default = key.default if key.default is not key.empty else None if key.name in kind.inherited else ...
         hint = hint | None if default is None else hint
         annotation = Annotated[_AS_WRITTEN.get(hint, hint), Field(alias=key.name, validate_default=True)]  # type: ignore[valid-type]
         fields[f"key_{key.name}"] = annotation, default  # a bare name could hide one of pydantic's methods

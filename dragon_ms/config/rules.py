@@ -83,6 +83,8 @@ def _replacement_problems(config: "Config", sliced: bool) -> Iterator[str]:
     for variant in config.model_settings.variants:
         if variant in ("y_neuron_recurrence", "rollout_fast_steps_per_slow_step", "quant"):
             yield f"cannot measure the neurons' activity under {variant}"
+    if config.training.continual_backprop.lr_coupling != "none" and not config.lr_schedule.peak:
+        yield f"follows the rate's share of its peak; give {config.lr_schedule.type} an attribute learning_rate"
     if config.optimizer.type == "Muon":
         yield "clears Adam's moments, so it cannot be used with Muon"
     if sliced or (config.use_parallel and config.parallel_config.data_parallel > 1):

@@ -18,6 +18,7 @@ from dragon_ms.config.data import (
 )
 from dragon_ms.config.loader.errors import validate
 from dragon_ms.data.batches import TrainBatches, ValidationBatches
+from dragon_ms.data.dataset import DatasetLoader
 from dragon_ms.data.loader import LEAST_VALIDATION_TOKENS, PHASES, Loader, Phase
 from dragon_ms.data.megatron.corpus_vocabulary import corpus_tokenizer
 from dragon_ms.data.megatron.loader import MegatronLoader
@@ -280,7 +281,7 @@ def _make_loader(
     elif tokenizer is None and (own := _tokenizer_of_corpora(settings, vocab_size, saved_identity)):
         vocabulary = Vocabulary(own, "the corpus's own")
     else:
-        is_text = source and not source.rules.sequence_field
+        is_text = settings.holds_text and not (source and source.rules.sequence_field)
         default = TokenizerSettings(type="byte" if is_text else "pretokenized")
         size = vocab_size or getattr(settings, "vocab_size", None)
         vocabulary = open_vocabulary(tokenizer or default, size, source, cache)
@@ -294,7 +295,9 @@ def _make_loader(
         assert source
         rules = SampleRules(seq_length, vocab_size)
         return TextLoader(settings, source, vocabulary.tokenizer, rules, seed, saved_identity), vocabulary
-    return MockLoader(settings, seq_length, vocab_size, seed), vocabulary
+    if isinstance(settings, MockDataLoader):
+        return MockLoader(settings, seq_length, vocab_size, seed), vocabulary
+    return DatasetLoader(settings, SampleRules(seq_length, vocab_size), vocabulary.tokenizer, seed), vocabulary
 
 
 def _tokenizer_of_corpora(

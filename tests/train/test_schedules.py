@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 from dragon_ms import runtime
 from dragon_ms.config import parse_config
 from dragon_ms.errors import ConfigError
-from dragon_ms.train.optim.schedules import learning_rate
 
 TOTAL = 20
 WARM = {"learning_rate": 0.5, "warmup_steps": 4, "total_steps": TOTAL}
@@ -32,7 +31,7 @@ CASES = [
 
 def rates(settings, steps, run_steps=TOTAL):
     schedule = parse_config({"lr_schedule": settings}).lr_schedule
-    return [learning_rate(schedule, step, run_steps) for step in steps]
+    return [schedule.rate(step, run_steps) for step in steps]
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["type"])

@@ -70,7 +70,8 @@ class ContinualBackprop(Extension):
     def _coupling(self, rates: Rates) -> float:
         if self._settings.lr_coupling == "none":
             return 1.0
-        ratio = rates.lr / self._config.lr_schedule.learning_rate
+        assert self._config.lr_schedule.peak
+        ratio = rates.lr / self._config.lr_schedule.peak
         if self._settings.lr_coupling == "target_group_ratio":
             ratio *= float(np.mean([rates.factor(name) for name in (*_REDRAWN, _OUTGOING)]))
         return float(ratio**self._settings.lr_coupling_power)

@@ -7,12 +7,11 @@ from typing import get_args
 
 from dragon_ms.config import Config
 from dragon_ms.config.training.rate_scales import Module, ModuleScale
-from dragon_ms.config.training.schedules import NoamSchedule, Schedule
+from dragon_ms.config.training.schedules import NoamSchedule, ScheduleSettings, ramp
 from dragon_ms.config.training.transfer import InitTransfer
 from dragon_ms.errors import ConfigError
 from dragon_ms.model.weights import weight_specs
 from dragon_ms.train.optim.modules import ENDS, module_of
-from dragon_ms.train.optim.schedules import learning_rate, ramp
 
 
 @dataclass(frozen=True)
@@ -33,7 +32,7 @@ def rates_at(config: Config, step: int, run_steps: int, transfer: InitTransfer |
     for module, factor in _backbone_factors(transfer or training.init_transfer, step).items():
         factors[module] = factors.get(module, 1.0) * factor
     decay = ramp(optimizer.weight_decay, optimizer.last_weight_decay, step, run_steps // 2, run_steps - 1)
-    return Rates(learning_rate(_schedule(config), step, run_steps), decay, factors)
+    return Rates(_schedule(config).rate(step, run_steps), decay, factors)
 
 
 def follows_run_length(config: Config, before: int, after: int, done: int) -> bool:
@@ -53,7 +52,7 @@ def check_scales(config: Config) -> None:
             )
 
 
-def _schedule(config: Config) -> Schedule:
+def _schedule(config: Config) -> ScheduleSettings:
     schedule = config.lr_schedule
     if isinstance(schedule, NoamSchedule) and not schedule.model_size:
         return schedule.replace(model_size=config.model_settings.n_embd)
