@@ -14,15 +14,30 @@ if TYPE_CHECKING:
     from dragon_ms import train
     from dragon_ms.config import load_config
     from dragon_ms.config.registry import register
+    from dragon_ms.config.training.schedules import Schedule
     from dragon_ms.data import build_dataset
+    from dragon_ms.data.dataset import Dataset
     from dragon_ms.inference.generation import generate
     from dragon_ms.inference.loading import build_model, load
     from dragon_ms.train.callbacks.base import Callback
 
-__all__ = ["Callback", "build_dataset", "build_model", "generate", "load", "load_config", "register", "train"]
+__all__ = [
+    "Callback",
+    "Dataset",
+    "Schedule",
+    "build_dataset",
+    "build_model",
+    "generate",
+    "load",
+    "load_config",
+    "register",
+    "train",
+]
 
 _HOMES = {
     "Callback": "train.callbacks.base",
+    "Dataset": "data.dataset",
+    "Schedule": "config.training.schedules",
     "build_dataset": "data",
     "build_model": "inference.loading",
     "generate": "inference.generation",

@@ -32,6 +32,7 @@ COMMANDS = {
     "merge": "Join models that were fine-tuned from one parent along the neuron axis",
     "report": "Write an HTML page that compares runs and looks inside a model",
 }
+_READ_MODELS = ("eval", "generate", "convert", "inspect", "merge", "report")
 USER_MISTAKE = 2
 
 
@@ -58,6 +59,9 @@ def _run_command(name: str, argv: Sequence[str], prog: str) -> int:
     command = importlib.import_module(f"dragon_ms.cli.{name}")
     parser = argparse.ArgumentParser(prog=prog, description=f"{COMMANDS[name]}.", allow_abbrev=False)
     command.add_arguments(parser)
+    if name in _READ_MODELS:
+        meaning = "import your own parts from this folder; one that a stored model names is never imported"
+        parser.add_argument("--register_path", "--register-path", dest="parts", metavar="FOLDER", help=meaning)
     parser.add_argument("--debug", action="store_true", help="show the traceback of an error")
     args, unknown = parser.parse_known_args(argv)
     if "dotted_flags" in args:
@@ -65,6 +69,10 @@ def _run_command(name: str, argv: Sequence[str], prog: str) -> int:
     elif unknown:
         parser.error(f"unrecognized arguments: {' '.join(unknown)}")
     try:
+        if getattr(args, "parts", None):
+            from dragon_ms.config.registry import import_parts
+
+            import_parts(args.parts)
         status = command.run(args) or 0
         sys.stdout.flush()
         return status

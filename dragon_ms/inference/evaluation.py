@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from dragon_ms.checkpoint import StoredModel
-from dragon_ms.config import Config, load_config
+from dragon_ms.config import Config
+from dragon_ms.config.load import read_run_config
 from dragon_ms.data import Batch, Tokenizer, open_validation
 from dragon_ms.data.batches import ValidationBatches
 from dragon_ms.data.ingest.documents import Chunk, DocumentRules, encode_chunk
@@ -148,7 +149,7 @@ def _settings_of_run(stored: StoredModel) -> Config:
     path = stored.path.absolute().parent.parent / CONFIG_FILE
     if not (stored.meta and path.is_file()):
         raise DragonError(f"{stored.path} lies in no run folder, so it has no validation data. Add --text FILE.")
-    return load_config(path)
+    return read_run_config(path)
 
 
 def _scorer(stored: StoredModel, rows: int, chunk_size: int | None) -> "Scorer":

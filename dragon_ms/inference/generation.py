@@ -13,6 +13,7 @@ from dragon_ms.checkpoint import StoredModel, open_model
 from dragon_ms.config import Architecture, BDHSettings
 from dragon_ms.config.generation import ContextStrategy, GenerationSettings
 from dragon_ms.config.loader.errors import validate
+from dragon_ms.config.registry import import_parts
 from dragon_ms.data import PretokenizedTokenizer, Tokenizer, build_tokenizer
 from dragon_ms.errors import DataError, DragonError
 from dragon_ms.inference.decoding import Window, continue_rows
@@ -29,8 +30,12 @@ _CONTROL = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")
 _MAX_SILENT_TOKENS = 1024  # under max_chars alone, a model that gives nothing but EOS would never finish
 
 
-def generate(model: str | Path, prompt: str | Sequence[str], **settings: Any) -> str | list[str]:
+def generate(
+    model: str | Path, prompt: str | Sequence[str], register_path: str | Path | None = None, **settings: Any
+) -> str | list[str]:
     """Continues a prompt, or a batch of them, with the model at a path. `settings` are `generation` keys."""
+    if register_path:
+        import_parts(register_path)
     stored = open_model(model)
     generator = Generator.of(stored, validate(GenerationSettings, settings))
     prompts = [generator.encode(text) for text in ([prompt] if isinstance(prompt, str) else prompt)]

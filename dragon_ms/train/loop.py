@@ -16,7 +16,7 @@ from dragon_ms.checkpoint import CheckpointStore
 from dragon_ms.data import Batch, ValidationBatches, join_row_hashes, prefetch, row_hashes
 from dragon_ms.errors import DataError, DragonError
 from dragon_ms.parallel import World
-from dragon_ms.train.callbacks.base import Callback, StepRecord
+from dragon_ms.train.callbacks.base import Callback, StepRecord, states_of
 from dragon_ms.train.divergence import DivergenceWatch
 from dragon_ms.train.methods.base import Extension
 from dragon_ms.train.optim.rates import rates_at
@@ -216,6 +216,8 @@ class Loop:
             callback.before_save()
         meta = {**self.meta, "counters": self.step.counters(), "skipped": asdict(self.skips)}
         meta["divergence"] = asdict(self._watch)
+        if states := states_of(self.callbacks):
+            meta["callbacks"] = states
         if self.valid_loss is not None and math.isfinite(self.valid_loss):
             meta |= {"valid_loss": self.valid_loss, "valid_samples": self._valid_samples}
         extra = {name: array for extension in self.extensions for name, array in extension.tensors().items()}

@@ -2,14 +2,13 @@
 
 import logging
 import platform
-import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from dragon_ms.checkpoint import CheckpointStore
+from dragon_ms.checkpoint import CheckpointStore, together
 from dragon_ms.checkpoint.lineage import run_lineage
 from dragon_ms.config import Config
 from dragon_ms.ops.backends import Backend
@@ -18,12 +17,9 @@ from dragon_ms.run_folder.log import RunLog
 from dragon_ms.run_folder.metrics import plain_json
 from dragon_ms.run_folder.paths import FIRST_VALIDATION_FILE
 from dragon_ms.runtime import device_of
-from dragon_ms.train.callbacks.base import Callback, Metrics, TensorBoard
-from dragon_ms.train.callbacks.profiling import Profile
-from dragon_ms.train.callbacks.progress import LogLine, ProgressBar
+from dragon_ms.train.callbacks.base import RunStart, start_callbacks, users_callbacks
+from dragon_ms.train.callbacks.builtin import builtin_callbacks
 from dragon_ms.train.callbacks.sample import ClosingSample
-from dragon_ms.train.callbacks.speed import Workload
-from dragon_ms.train.callbacks.summary import log_summary
 from dragon_ms.train.loop import Loop, validation_loss
 from dragon_ms.train.methods.base import Extension
 from dragon_ms.train.result import RunResult
@@ -32,6 +28,7 @@ from dragon_ms.train.setup.job import Checked, Job, resolve
 from dragon_ms.train.setup.manifest import Json, build_manifest, write_json
 from dragon_ms.train.setup.resume import run_identity
 from dragon_ms.train.setup.source import Source
+from dragon_ms.train.setup.summary import log_summary
 from dragon_ms.train.setup.transfer import first_weights
 from dragon_ms.train.step.kernel_choice import job_backend, record_of
 
@@ -54,6 +51,8 @@ def train(
             logger.info("The run ended at step %d. To go on, raise --max_steps above that.", start.done)
             return RunResult(start.done, valid_loss=start.checkpoint.valid_loss, checkpoint=start.checkpoint.path)
         sample = ClosingSample(config, job.data, world.size)
+        unbuilt = users_callbacks(config.callbacks, world.rank)
+        users = together(world, lambda: [cleanup.enter_context(closing(each)) for each in unbuilt])
         backend = job_backend(config, world, start.checkpoint, races)
         anchored = replace(job, config=config.replace(output_dir=home.anchor))  # for whatever writes files
         step = _make_step(anchored, world, backend)
@@ -64,7 +63,10 @@ def train(
         _describe(job, home.anchor, world, step, record_of(backend))
         log_summary(job, step.model.backend)
         _validate_first_weights(anchored, world, step)
-        callbacks = [cleanup.enter_context(closing(each)) for each in _callbacks(anchored, world)]
+        run = RunStart(config.output_dir, start.done, job.total_steps, world.rank)
+        builtin = builtin_callbacks(anchored.config, world, run, job.data.train.steps_per_epoch, shown=())
+        callbacks = [*(cleanup.enter_context(closing(each)) for each in builtin), *users]
+        start_callbacks(callbacks, run, start.checkpoint.meta.get("callbacks", {}) if start.checkpoint else {})
         loop = Loop(job, world, step, store, _meta(job) | record_of(backend), extensions, callbacks)
         loop.run()
     skipped = f", {loop.skips.total} of them skipped" if loop.skips.total else ""
@@ -135,18 +137,3 @@ def _validate_first_weights(job: Job, world: World, step: "TrainStep") -> None:
         **{f"init_transfer_{key}": value for key, value in config.training.init_transfer.to_mapping().items()},
     }
     folder.on_primary(world, lambda: write_json(config.output_dir / FIRST_VALIDATION_FILE, plain_json(record)))
-
-
-def _callbacks(job: Job, world: World) -> Iterator[Callback]:
-    config, done, total_steps = job.config, job.start.done, job.total_steps
-    workload, has_bar = Workload.of(config, world.size), world.is_primary and sys.stdout.isatty()
-    if world.is_primary:
-        yield Metrics(config.output_dir, done)
-        events = config.tensorboard.tensorboard_dir or config.output_dir / "tensorboard"
-        yield TensorBoard(events, done, config.global_batch_size * config.model_settings.seq_length)
-    level = logging.DEBUG if has_bar else logging.INFO
-    yield LogLine(total_steps, job.data.train.steps_per_epoch, workload, config.loss_monitor.per_print_times, level)
-    if config.profile and (config.profile_rank_ids is None or world.rank in config.profile_rank_ids):
-        yield Profile(config, world.rank, done, total_steps)
-    if has_bar:
-        yield ProgressBar(total_steps, done, workload)

@@ -13,7 +13,7 @@ from dragon_ms import runtime
 from dragon_ms.checkpoint import open_checkpoint
 from dragon_ms.parallel import World
 from dragon_ms.run_folder.metrics import read_metrics
-from dragon_ms.train.callbacks.base import Metrics
+from dragon_ms.train.callbacks.builtin import Metrics
 from tests.train.tiny import JOB, reader, snapshot
 
 TEXT = "".join(f"{number} and {number + 1} make {2 * number + 1}.\n" for number in range(60))

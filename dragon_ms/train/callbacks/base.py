@@ -1,12 +1,22 @@
-"""What the loop tells its observers, and the two that keep its figures: metrics.jsonl and TensorBoard."""
+"""What the training loop tells its callbacks."""
 
-import math
-from collections.abc import Mapping
+import json
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from dragon_ms.config.training.callbacks import CallbackSettings
-from dragon_ms.run_folder.metrics import MetricsFile
+from dragon_ms.errors import DragonError
+
+
+@dataclass(frozen=True)
+class RunStart:
+    output_dir: Path
+    done: int  # steps of earlier launches
+    total_steps: int
+    rank: int
 
 
 @dataclass(frozen=True)
@@ -21,11 +31,17 @@ class StepRecord:
     loss_scale: float
     density_x: float | None
     density_y: float | None
-    figures: Mapping[str, float]  # of the run's extensions
+    figures: Mapping[str, float]  # of the training methods
 
 
 class Callback:
+    """Watches a run. Its methods are called between steps, on the thread that trains."""
+
     part_settings = CallbackSettings
+    every_rank = False
+    """Whether all workers run it. By default rank 0 alone does, so that a file has one writer."""
+
+    def before_training(self, run: RunStart) -> None: ...
 
     def before_step(self, step: int) -> None: ...
 
@@ -35,72 +51,43 @@ class Callback:
 
     def before_save(self) -> None: ...
 
+    def state_dict(self) -> Any:
+        """JSON data for a checkpoint to keep, or None. With several workers it keeps rank 0's."""
+
+    def load_state_dict(self, state: Any) -> None:
+        """Called on a resume, before `before_training`."""
+
     def close(self) -> None: ...
 
 
-class Metrics(Callback):
-    def __init__(self, folder: Path, done: int) -> None:
-        self._file = MetricsFile(folder, done)
-
-    def after_step(self, record: StepRecord) -> None:
-        own = {key: value for key, value in vars(record).items() if key != "figures"}
-        self._file.write({"step": record.step, "split": "train", **own, **record.figures})
-
-    def after_validation(self, step: int, loss: float) -> None:
-        self._file.write({"step": step, "split": "valid", "loss": loss})
-
-    def before_save(self) -> None:
-        self._file.sync()  # a checkpoint that survives a power cut finds all of its metrics
-
-    def close(self) -> None:
-        self._file.close()
+def users_callbacks(entries: Sequence[CallbackSettings], rank: int) -> Iterator[Callback]:
+    for entry in entries:
+        if issubclass(entry.part_class, Callback) and (rank == 0 or entry.part_class.every_rank):
+            yield entry.build()
 
 
-class TensorBoard(Callback):
-    """Uses MindFormers' tags.
+def start_callbacks(callbacks: Sequence[Callback], run: RunStart, states: Mapping[str, Any]) -> None:
+    for name, callback in _named(callbacks):
+        if name in states:
+            callback.load_state_dict(states[name])
+        callback.before_training(run)
 
-    A failed write would end the library's thread, and then block the loop on its queue. So the loop does the flushing.
-    """
 
-    def __init__(self, folder: Path, done: int, tokens_per_step: int) -> None:
-        from tensorboardX import SummaryWriter
+def states_of(callbacks: Sequence[Callback]) -> dict[str, Any]:
+    """A copy, because a checkpoint may be written while the callbacks go on."""
+    states = {}
+    for name, callback in _named(callbacks):
+        if (state := callback.state_dict()) is not None:
+            try:
+                states[name] = json.loads(json.dumps(state, allow_nan=False))
+            except (TypeError, ValueError) as error:
+                raise DragonError(f"{type(callback).__name__}.state_dict must give JSON data: {error}") from error
+    return states
 
-        self._tokens_per_step = tokens_per_step
-        self._writer = SummaryWriter(
-            str(folder.absolute()),
-            purge_step=done + 1,
-            max_queue=1000,
-            flush_secs=10**6,
-            filename_suffix=f".{done + 1}",
-        )
 
-    def after_step(self, record: StepRecord) -> None:
-        scalars = {
-            "loss": record.loss,
-            "learning-rate": record.lr,
-            "grad-norm": record.grad_norm,
-            "loss-scale": record.loss_scale,
-            "iteration-time": 1000 * record.step_seconds,
-            "tokens-per-second": self._tokens_per_step / record.step_seconds,
-            "density/x": record.density_x,
-            "density/y": record.density_y,
-            **record.figures,
-        }
-        self._write_scalars(record.step, scalars)
-
-    def after_validation(self, step: int, loss: float) -> None:
-        self._write_scalars(step, {"validation-loss": loss})
-
-    def close(self) -> None:
-        try:
-            self._writer.close()
-        except OSError:  # reported already. Left open, the writer would fail again as Python exits
-            events = self._writer.file_writer.event_writer
-            events._worker.stop()
-            events._closed = True
-
-    def _write_scalars(self, step: int, scalars: dict[str, float | None]) -> None:
-        for tag, value in scalars.items():
-            if value is not None and math.isfinite(value):
-                self._writer.add_scalar(tag, value, step)
-        self._writer.flush()
+def _named(callbacks: Sequence[Callback]) -> Iterator[tuple[str, Callback]]:
+    """By class, and by order within a class, so that a resumed job may list other callbacks too."""
+    seen: Counter[str] = Counter()
+    for callback in callbacks:
+        seen[kind := type(callback).__name__] += 1
+        yield f"{kind} {seen[kind]}", callback

@@ -1,16 +1,71 @@
-"""How a run shows its progress: MindFormers' log line, and a bar on a terminal."""
+"""How a run shows its progress: MindFormers' log line and a bar on a terminal, with its speed."""
 
 import logging
 import math
+import os
+import re
 import statistics
 from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
 from datetime import timedelta
+from pathlib import Path
 
+from dragon_ms.config import Config
+from dragon_ms.model.flops import training_flops_per_token
+from dragon_ms.runtime import device_of
 from dragon_ms.train.callbacks.base import Callback, StepRecord
-from dragon_ms.train.callbacks.speed import Workload
 
 logger = logging.getLogger(__name__)
 _BAR_WIDTH = 50
+_FLOPS_PER_CYCLE = {"avx512f": 64, "avx2": 32, "asimd": 16}  # float32, with two multiply-add units a core
+_CPUS = Path("/sys/devices/system/cpu")
+
+
+@dataclass(frozen=True)
+class Workload:
+    """One device's share of a step."""
+
+    samples: float
+    tokens: float
+    flops: float
+    peak_flops: float | None  # a second
+    device: str | None = None
+    """An accelerator's name, which goes with every figure of its speed."""
+
+    @classmethod
+    def of(cls, config: Config, devices: int) -> "Workload":
+        settings, samples = config.training_model_settings, config.global_batch_size / devices
+        tokens = samples * settings.seq_length
+        peak = None
+        if config.loss_monitor.peak_tflops:
+            peak = 1e12 * config.loss_monitor.peak_tflops
+        elif config.context.device_target == "CPU" and (whole := cpu_peak_flops()):
+            peak = whole / devices  # CPU ranks share one machine's cores
+        flops, device = tokens * training_flops_per_token(settings, config.kernel_block_size), device_of(config.context)
+        return cls(samples, tokens, flops, peak, str(device) if device else None)
+
+    def utilisation(self, seconds: float) -> float | None:
+        return self.flops / seconds / self.peak_flops if self.peak_flops else None
+
+
+def cpu_peak_flops() -> float | None:
+    """The nominal float32 rate of the cores that this process may use, or None where the system does not tell."""
+    info, cpus = _read(Path("/proc/cpuinfo")), os.sched_getaffinity(0)
+    words = set(info.split())
+    per_cycle = next((flops for flag, flops in _FLOPS_PER_CYCLE.items() if flag in words), None)
+    kilohertz = _read(_CPUS / f"cpu{min(cpus)}/cpufreq/cpuinfo_max_freq")
+    megahertz = re.search(r"cpu MHz\s*: ([\d.]+)", info)
+    hertz = 1e3 * float(kilohertz) if kilohertz else 1e6 * float(megahertz[1]) if megahertz else None
+    cores = {_read(_CPUS / f"cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in cpus}
+    return len(cores) * hertz * per_cycle if hertz and per_cycle else None
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""
 
 
 class Pace:
@@ -71,10 +126,10 @@ class LogLine(Callback):
 
 
 class ProgressBar(Callback):
-    def __init__(self, total_steps: int, done: int, workload: Workload) -> None:
+    def __init__(self, total_steps: int, done: int, workload: Workload, shown: Sequence[str]) -> None:
         from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-        self._workload, self._pace = workload, Pace(total_steps)
+        self._workload, self._pace, self._shown = workload, Pace(total_steps), shown
         columns = (MofNCompleteColumn(), BarColumn(bar_width=None), TextColumn("{task.description}"))
         self._progress = Progress(*columns, auto_refresh=False)
         self._task = self._progress.add_task("compiling", total=total_steps, completed=done)
@@ -85,7 +140,7 @@ class ProgressBar(Callback):
         utilisation = self._workload.utilisation(seconds)
         figures = (
             f"loss {record.loss:.4f}",
-            *(f"{name.replace('_', ' ')} {value:.3g}" for name, value in record.figures.items() if "reward" in name),
+            *(f"{name.replace('_', ' ')} {value:.3g}" for name, value in record.figures.items() if name in self._shown),
             f"{self._workload.tokens / seconds:,.0f} tokens/s",
             *([] if utilisation is None else [f"MFU {utilisation:.0%}"]),
             *([f"on {self._workload.device}"] if self._workload.device else []),
