@@ -86,7 +86,7 @@ class LoaderSettings(PartSettings):
 
     @property
     def sample_length(self) -> int | None:
-        return getattr(self, self.field_of_key().get("seq_length", "seq_length"), None)
+        return getattr(self, "seq_length", None)
 
     @property
     def holds_text(self) -> bool:

@@ -170,7 +170,8 @@ def _section_of(part: Any) -> type[PartSettings]:
         default = key.default if key.default is not key.empty else None if key.name in kind.inherited else ...
         hint = hint | None if default is None else hint
         annotation = Annotated[_AS_WRITTEN.get(hint, hint), Field(alias=key.name, validate_default=True)]  # type: ignore[valid-type]
-        fields[f"key_{key.name}"] = annotation, default  # a bare name could hide one of pydantic's methods
+        is_taken = hasattr(kind, key.name) or key.name.startswith(("_", "model_", "part_"))  # such as `copy`
+        fields[f"key_{key.name}" if is_taken else key.name] = annotation, default
     section: type[PartSettings] = create_model(name, __base__=kind, __doc__=part.__doc__, **fields)
     try:
         section.model_rebuild(force=True)

@@ -91,7 +91,7 @@ def _optimizer_spec(config: Config) -> Json:
     bitnet_mode = "hybrid" if optimizer.schedule_mode == "hybrid" else "bitnet_b158_reference"
     return {
         "name": _OPTIMIZER_NAMES[optimizer.type],
-        "learning_rate": schedule.learning_rate,
+        "learning_rate": schedule.peak,
         "weight_decay": optimizer.weight_decay,
         **({} if final == optimizer.weight_decay else {"weight_decay_final": final}),
         "schedule_mode": bitnet_mode if schedule.type == "bitnet" else "bdh_reference" if is_flat else None,
