@@ -6,7 +6,7 @@ A key is inert only if no value of it would change a result. A section names its
 from collections.abc import Mapping
 from typing import Any
 
-from dragon_ms.config.loader.section import BadKey, Dialect, Refused
+from dragon_ms.config.loader.section import BadKey, Dialect, Refused, as_switch
 
 _BY_EPOCH = Refused("a checkpoint by its epoch (name its step folder in the path)", ())
 _BIASES = Refused("biases")
@@ -25,13 +25,15 @@ TOP_LEVEL = Dialect(
         "lr_scale": Refused("scaling the learning rate by the batch size"),
         "micro_batch_interleave_num": Refused("interleaved copies of a batch", (1,)),
         "eval_epoch_interval": Refused(
-            "validation by epoch (set eval_step_interval)", (-1, 0), idle=lambda job: job.get("do_eval") is False
+            "validation by epoch (set eval_step_interval)",
+            (-1, 0),
+            idle=lambda job: as_switch(job.get("do_eval")) is False,
         ),
         "ignore_data_skip": Refused("resuming from the start of the data"),
         "data_skip_steps": Refused("skipping batches", (0,)),
         "no_load_optim": Refused(
             "resuming without optimizer state (set load_checkpoint alone)",
-            idle=lambda job: not job.get("resume_training"),
+            idle=lambda job: not as_switch(job.get("resume_training")),
         ),
         "pretrained_model_dir": Refused("a Hugging Face model folder (set load_checkpoint)", ()),
         "remote_save_url": Refused("saving to object storage", ("Please input obs url on AICC platform.",)),
@@ -131,7 +133,9 @@ MAMBA = Dialect(
     inert=("use_fast_path",),
     refused={
         "is_mimo": Refused("Mamba-3's multi-input form"),
-        "mimo_rank": Refused("Mamba-3's multi-input form", (1,), idle=lambda mamba: mamba.get("is_mimo") is False),
+        "mimo_rank": Refused(
+            "Mamba-3's multi-input form", (1,), idle=lambda mamba: as_switch(mamba.get("is_mimo")) is False
+        ),
         "is_outproj_norm": Refused("a norm before Mamba-3's output projection"),
     },
 )
@@ -235,7 +239,9 @@ def lift_paths(job: Any) -> Any:
         if (path := training.pop(key, None)) is None:
             continue
         modes = _MODES_OF_PATH[key]
-        if not training.get("launch_mode") and (key == "resume_run_dir" or job.get("resume_training") is True):
+        if not training.get("launch_mode") and (
+            key == "resume_run_dir" or as_switch(job.get("resume_training")) is True
+        ):
             training["launch_mode"] = modes[-1]
         if key == "init_checkpoint_path" and job.get(owner) not in (None, "", path):
             raise BadKey(f"training.{key}", f"is {path}, but {owner} is {job[owner]}; keep one of them")

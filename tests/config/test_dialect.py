@@ -3,6 +3,7 @@
 import codecs
 
 import pytest
+import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -290,3 +291,21 @@ def test_another_architecture_starts_afresh_over_a_base_with_bdhs_own_keys(write
 def test_an_escape_beyond_unicode_is_named_with_its_line(write, escape):
     with pytest.raises(ConfigError, match=":2: is not valid YAML: an escape"):
         load_config(write(f'seed: 1\ngeneration: {{prompt: "{escape}"}}'))
+
+
+def test_yes_and_off_are_switches_where_one_is_expected_and_text_elsewhere(write):
+    config = load_config(
+        write(
+            "do_eval: no\nprofile: Yes\nlr_scale: off\nswap_config: {swap: no}\neval_epoch_interval: 2\n"
+            "model: {model_config: {fused_kernels: off}}\nrecompute_config: {recompute: on}\n"
+            "generation: {prompt: no}\ntraining: {gdpo: {hard_gate: off}}"
+        )
+    )
+    assert (config.do_eval, config.profile, config.model_settings.fused_kernels) == (False, True, False)
+    assert config.recompute_config.recompute is True
+    assert (config.generation.prompt, config.training.gdpo.hard_gate.type) == ("no", "off")
+
+
+def test_a_reader_of_yaml_1_1_finds_the_same_numbers_and_texts():
+    values = {"small": 1e-5, "large": 1e20, "time": "12:30", "octal": "010", "date": "2026-01-02"}
+    assert yaml.safe_load(to_yaml(values)) == values

@@ -21,7 +21,7 @@ def test_the_examples_train_and_resume_and_their_run_loads_without_them(train, m
     job = yaml.safe_load(re.search(r"```yaml\n(.*?)```", PAGE, re.DOTALL)[1])
     flags = flags_of(**job | {"register_path": str(parts)})
     train("unbroken", *flags)
-    steps = records("unbroken")
+    steps = records(Path("unbroken"))
     losses = [record["loss"] for record in steps.values()]
     assert Path("steps.txt").read_text().splitlines() == [f"{n} {min(losses[:n])}" for n in range(1, 11)]
     assert [steps[n]["lr"] for n in (1, 4, 9)] == pytest.approx([0.0025, 0.01, 0.01 / 1.5])
@@ -29,7 +29,7 @@ def test_the_examples_train_and_resume_and_their_run_loads_without_them(train, m
     flags = [*flags, "--options", "callbacks.Count.path=again.txt", "--resume_training"]
     with monkeypatch.context() as patch:
         interrupt_after(patch, [6])
-        train("broken", *flags, status=130)
+        train("broken", *flags, status=143)
     train("broken", *flags)
     assert Path("again.txt").read_text() == Path("steps.txt").read_text()
 

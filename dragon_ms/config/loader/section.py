@@ -31,6 +31,7 @@ OptionalPath = Annotated[UserPath | None, BeforeValidator(lambda value: None if 
 OptionalCount = Annotated[Count | None, BeforeValidator(lambda value: None if value == -1 else value)]
 
 _UNSET = (None, "", "None")  # the last is Python's word, which YAML takes for a text
+_SWITCH_WORDS = {"yes": True, "on": True, "no": False, "off": False}
 
 SectionT = TypeVar("SectionT", bound="Section")
 
@@ -72,7 +73,7 @@ class Refused(NamedTuple):
     def asks(self, value: Any) -> bool:
         if self.switch and isinstance(value, Mapping):
             value = value.get(self.switch)
-        return value not in (*_UNSET, *self.harmless)
+        return as_switch(value) not in (*_UNSET, *self.harmless)
 
 
 class Dialect(NamedTuple):
@@ -82,6 +83,11 @@ class Dialect(NamedTuple):
     moved: Mapping[str, str] = {}
     inert: tuple[str, ...] = ()
     refused: Mapping[str, Refused] = {}
+
+
+def as_switch(value: Any) -> Any:
+    """YAML 1.1, which MindFormers reads, has more words for true and false. A `bool` field takes them by itself."""
+    return _SWITCH_WORDS.get(value.lower(), value) if isinstance(value, str) else value
 
 
 def nearest(word: str, choices: Iterable[str], likeness: float = 0.6) -> str | None:
@@ -184,7 +190,7 @@ class Section(BaseModel):
             field = cls.model_fields[fields[key]]
             own_key = field.alias or fields[key]
             if isinstance(value, bool) and not _takes_booleans(field.annotation):
-                raise BadKey(key, f"is not a switch, but is set to {value}; put a text such as 'no' in quotes")
+                raise BadKey(key, f"is not a switch, but is set to {value}; put a text such as 'true' in quotes")
             if kept.setdefault(own_key, value) is not value and kept[own_key] != value:
                 raise BadKey(key, f"is {value!r}, but {own_key} is also set to {kept[own_key]!r}; keep one of them")
         elif key in cls.refused:

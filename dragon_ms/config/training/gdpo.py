@@ -10,11 +10,6 @@ from dragon_ms.config import dialects
 from dragon_ms.config.loader.section import BadKey, Count, Fraction, NonNegative, OptionalPath, Section, Switched
 
 
-def _with_off(table: Any, key: str) -> Any:
-    """YAML reads a bare `off` as false."""
-    return {**table, key: "off"} if isinstance(table, dict) and table.get(key) is False else table
-
-
 class HardGate(Section):
     """The hard reward below which a continuation's easy reward counts as 0. A bare name is the type."""
 
@@ -27,8 +22,7 @@ class HardGate(Section):
 
     @classmethod
     def prepare(cls, given: Any) -> Any:
-        given = {"type": given} if isinstance(given, str) else given
-        return _with_off(given, "type")
+        return {"type": given} if isinstance(given, str) else given
 
     @model_validator(mode="after")
     def _check_threshold(self) -> "HardGate":
@@ -69,10 +63,6 @@ class GdpoSettings(Switched, dialect=dialects.GDPO):
     """Factor on the loss."""
     policy_clip_range: NonNegative = 0.2
     """How far a continuation's probability may move within a rollout; 0 gives the plain policy gradient."""
-
-    @classmethod
-    def prepare(cls, given: Any) -> Any:
-        return _with_off(given, "hard_gate")
 
     @model_validator(mode="after")
     def _check_needs(self) -> "GdpoSettings":
