@@ -7,6 +7,7 @@ import pytest
 
 import dragon_ms
 from dragon_ms.config import load_config
+from dragon_ms.errors import ConfigError
 from dragon_ms.ops.backends.ascend.toolchain import interpreter_missing
 from dragon_ms.run_folder.metrics import read_metrics
 from tests.parallel.jobs import MODEL, exhaustive
@@ -51,6 +52,7 @@ JOBS = {
     "float16": (PLAIN, FEW_NEURONS | OVERFLOWING | {MODEL + "rotary_embedding": "pope"}),
     "Transformer": (ROOT / "configs/baseline/transformer.yaml", {MODEL + "num_hidden_layers": 1}),
 }
+CPU_ONLY = JOBS.pop("low_bit/integer_training")[0]
 ROUTINE = ("memories/mamba2", "float16", "Transformer")
 
 
@@ -88,6 +90,11 @@ def test_a_job_trains_validates_and_samples_as_on_the_cpu(name, folder):
     if name == "float16":
         norms = [record["grad_norm"] for record in read_metrics(folder / "Ascend") if record["split"] == "train"]
         assert norms[0] is None and np.isfinite(norms[-1])
+
+
+def test_what_needs_the_cpus_integer_kernels_is_refused_as_the_file_is_read():
+    with pytest.raises(ConfigError, match="needs the integer kernels, so device_target CPU"):
+        load_config(CPU_ONLY, {"context.device_target": "Ascend"})
 
 
 @exhaustive
