@@ -89,3 +89,9 @@ def test_the_cluster_example_runs_from_its_first_line_to_a_checkpoint():
     assert re.search("^MATCH", out, re.M)
     assert open_checkpoint(folder).step == 2
     assert [record["split"] for record in read_metrics(folder)] == ["train", "train", "valid"]
+
+
+@pytest.mark.exhaustive
+def test_the_small_job_runs_on_a_virtual_npu():
+    run("bash", "-exc", code("console"))
+    assert open_checkpoint(Path("output/virtual")).step == 5
