@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dragon_ms.checkpoint import StoredModel, open_model
-from dragon_ms.config.loader.section import expand_home
 from dragon_ms.config.loader.yaml_file import read_yaml
 from dragon_ms.errors import CheckpointError
+from dragon_ms.files import expand_home
 from dragon_ms.model.weights import parameter_count
 from dragon_ms.run_folder.metrics import read_metrics
 from dragon_ms.run_folder.paths import CONFIG_FILE, MANIFEST_FILE, METRICS_FILE

@@ -31,9 +31,9 @@ from dragon_ms.checkpoint.store import find_checkpoint
 from dragon_ms.checkpoint.tensor_file import open_tensors, write_tensors
 from dragon_ms.checkpoint.tensors import Box, LazyTensor, TensorInfo, TensorSet, stored_whole
 from dragon_ms.config import Architecture, parse_model_settings
-from dragon_ms.config.loader.section import expand_home
 from dragon_ms.data.tokenizers import PretokenizedTokenizer, Tokenizer, load_tokenizer
 from dragon_ms.errors import CheckpointError, ConfigError, DataError
+from dragon_ms.files import expand_home
 from dragon_ms.files.durable import new_output
 from dragon_ms.files.kinds import not_a_model
 from dragon_ms.model.bdh.low_bit.packed_weight import PackedWeight

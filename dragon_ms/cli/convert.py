@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from dragon_ms.cli.argument_types import count
+from dragon_ms.cli.arguments import count
 from dragon_ms.errors import DragonError
 
 if TYPE_CHECKING:
@@ -80,7 +80,7 @@ def _check_options(args: argparse.Namespace, target: str) -> None:
 def _import_pathway(args: argparse.Namespace, tokenizer_dir: Path) -> "StoredModel":
     from dragon_ms.checkpoint.formats.pathway import read_pathway
     from dragon_ms.data import ByteTokenizer, PretokenizedTokenizer
-    from dragon_ms.data.tokenizers.byte import BYTES
+    from dragon_ms.data.tokenizers.simple import BYTES
 
     model = read_pathway(args.src, args.n_layer, args.seq_length)
     size = model.settings.vocab_size or BYTES

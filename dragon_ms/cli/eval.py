@@ -6,8 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from dragon_ms.cli.model_arguments import add_model_arguments, on_device
-from dragon_ms.cli.text_input import add_input_arguments, noting_idle_flags, read_input_arguments
+from dragon_ms.cli.arguments import add_model_arguments, on_device
+from dragon_ms.cli.text_input import add_input_arguments, noting_unused_flags, read_input_arguments
 from dragon_ms.errors import DragonError
 
 if TYPE_CHECKING:
@@ -58,6 +58,6 @@ def _evaluate_text(stored: "StoredModel", args: argparse.Namespace) -> "Evaluati
         rules = replace(rules, eod=tokenizer_of(stored).eos_id)
         if rules.eod is None:
             raise DragonError(f"--append-eod needs an end token, and the tokenizer of {args.model} has none.")
-    chunks = noting_idle_flags(read_chunks(files, options, rules), args)
+    chunks = noting_unused_flags(read_chunks(files, options, rules), args)
     name = ", ".join(map(str, args.input))
     return evaluate_text(stored, name, chunks, rules, args.window, args.carry_state, args.max_text_loss)

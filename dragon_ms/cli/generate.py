@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from dragon_ms.cli.model_arguments import add_model_arguments, on_device
+from dragon_ms.cli.arguments import add_model_arguments, on_device
 from dragon_ms.errors import DragonError
 
 if TYPE_CHECKING:

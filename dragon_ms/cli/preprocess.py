@@ -9,10 +9,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from dragon_ms.cli.argument_types import count
+from dragon_ms.cli.arguments import count, sigterm_interrupts
 from dragon_ms.cli.megatron_flags import add_megatron_arguments, megatron_tokenizer
-from dragon_ms.cli.signals import sigterm_interrupts
-from dragon_ms.cli.text_input import add_input_arguments, noting_idle_flags, read_input_arguments
+from dragon_ms.cli.text_input import add_input_arguments, noting_unused_flags, read_input_arguments
 from dragon_ms.errors import DataError, DragonError
 
 if TYPE_CHECKING:
@@ -48,7 +47,7 @@ def run(args: argparse.Namespace) -> None:
     from dragon_ms.data.ingest.preprocess import write_documents
     from dragon_ms.data.megatron.indexed import record_eod, tokenizer_folder
     from dragon_ms.data.megatron.indexed_writer import CorpusWriter, dtype_for
-    from dragon_ms.data.tokenizers.vocabulary import store_vocabulary
+    from dragon_ms.data.vocabulary import store_vocabulary
 
     started = time.perf_counter()
     files, options, rules = read_input_arguments(args)
@@ -57,7 +56,7 @@ def run(args: argparse.Namespace) -> None:
     size = sum(file.stat().st_size for file in files)
     workers = args.workers or min(len(os.sched_getaffinity(0)), 1 + size // _BYTES_A_WORKER, _MOST_WORKERS)
     dtype, names = dtype_for(tokenizer.vocab_size), ", ".join(map(str, args.input))
-    chunks = noting_idle_flags(read_chunks(files, options, rules), args)
+    chunks = noting_unused_flags(read_chunks(files, options, rules), args)
     try:
         with sigterm_interrupts(), CorpusWriter(prefix, dtype) as writer, _progress_bar(size) as advance:
             tally = write_documents(writer, chunks, rules, tokenizer, workers, advance, args.max_text_loss)

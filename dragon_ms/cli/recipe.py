@@ -4,8 +4,9 @@ import argparse
 import shlex
 from pathlib import Path
 
-from dragon_ms.cli.argument_types import count
+from dragon_ms.cli.arguments import count
 from dragon_ms.errors import DragonError
+from dragon_ms.files.durable import write_whole
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -51,8 +52,7 @@ def run(args: argparse.Namespace) -> None:
     output = Path(args.output or f"{recipe.stem}.yaml")
     if output.exists():
         raise DragonError(f"{output} already exists. Remove it, or name another file with --output.")
-    output.parent.mkdir(parents=True, exist_ok=True)
-    output.write_text(text, encoding="utf-8")
+    write_whole(output, text)
     job = f"--config {shlex.quote(str(output))}"
     print(f"Wrote {output}: {summary}.")
     print(f"Check its memory:  dragon plan {job}")

@@ -4,7 +4,7 @@ import argparse
 import math
 from pathlib import Path
 
-from dragon_ms.cli.argument_types import count
+from dragon_ms.cli.arguments import count
 from dragon_ms.errors import DragonError
 
 _DEFAULT_PROMPT = "The "
@@ -30,7 +30,7 @@ def run(args: argparse.Namespace) -> None:
     from dragon_ms.analysis.findings import Questions, examine
     from dragon_ms.analysis.page import render_page
     from dragon_ms.analysis.runs import read_runs
-    from dragon_ms.config.loader.section import expand_home
+    from dragon_ms.files import expand_home
     from dragon_ms.files.durable import write_whole
 
     if not args.text and (args.tokens or args.threshold is not None):
@@ -47,8 +47,8 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _read_opening(path: Path, tokens: int) -> str:
-    from dragon_ms.config.loader.section import expand_home
-    from dragon_ms.data.ingest.input_files import open_input
+    from dragon_ms.files import expand_home
+    from dragon_ms.files.input_files import open_input
 
     with open_input(expand_home(path)) as file:
         if not (text := file.text(newline="").read(tokens * _CHARS_A_TOKEN)):

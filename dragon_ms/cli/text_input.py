@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from dragon_ms.cli.argument_types import encoding, share
+from dragon_ms.cli.arguments import encoding, share
 from dragon_ms.errors import DragonError
 
 if TYPE_CHECKING:
@@ -51,17 +51,17 @@ def _format(name: str) -> str:
 
 def read_input_arguments(args: argparse.Namespace) -> tuple[list[Path], "ReadOptions", "DocumentRules"]:
     from dragon_ms.data.ingest.documents import DocumentRules
-    from dragon_ms.data.ingest.input_files import list_files
     from dragon_ms.data.ingest.records import ReadOptions
+    from dragon_ms.files.input_files import list_files
 
     options = ReadOptions(args.format, args.documents, args.encoding, args.normalize_newlines)
     rules = DocumentRules(tuple(args.json_keys), args.field_separator, skip_bad=args.skip_bad)
     return list_files(args.input, args.format), options, rules
 
 
-def noting_idle_flags(chunks: Iterable["Chunk"], args: argparse.Namespace) -> Iterator["Chunk"]:
+def noting_unused_flags(chunks: Iterable["Chunk"], args: argparse.Namespace) -> Iterator["Chunk"]:
     """Passes the chunks on, and refuses a flag that acts on none of them. A pipe's format shows only as it is read."""
-    from dragon_ms.data.ingest.input_files import format_of_name
+    from dragon_ms.files.input_files import format_of_name
 
     has_keys, formats = args.json_keys != ["text"], set()
     for chunk in chunks:

@@ -4,9 +4,9 @@ import argparse
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from dragon_ms.cli.argument_types import count
+from dragon_ms.cli.arguments import count
 from dragon_ms.cli.job import add_job_arguments, job_overrides, load_job
-from dragon_ms.cli.text_input import add_input_arguments, noting_idle_flags, read_input_arguments
+from dragon_ms.cli.text_input import add_input_arguments, noting_unused_flags, read_input_arguments
 from dragon_ms.errors import DragonError
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from dragon_ms.data.tokenizers.loading import find_vocabulary
-    from dragon_ms.data.tokenizers.vocabulary import store_vocabulary
+    from dragon_ms.data.vocabulary import store_vocabulary
 
     if bool(args.input) == bool(args.config):
         raise DragonError("give either --input FILE... with --output PATH, or --config FILE")
@@ -58,7 +58,7 @@ def _prepare_job(args: argparse.Namespace) -> "Tokenizer":
 def _train(args: argparse.Namespace) -> "Tokenizer":
     from dragon_ms.config.data import TokenizerSettings
     from dragon_ms.data.ingest.documents import read_chunks, read_texts
-    from dragon_ms.data.tokenizers.vocabulary import fit_tokenizer
+    from dragon_ms.data.vocabulary import fit_tokenizer
 
     kind, size = args.type or _DEFAULT_TYPE, args.vocab_size or _DEFAULT_SIZE
     if overrides := job_overrides(args):
@@ -73,7 +73,7 @@ def _train(args: argparse.Namespace) -> "Tokenizer":
     settings = TokenizerSettings.model_validate(
         {"type": kind, "vocab_size": size, "model_type": args.model_type or "bpe"}
     )
-    chunks = noting_idle_flags(read_chunks(files, options, rules), args)
+    chunks = noting_unused_flags(read_chunks(files, options, rules), args)
     tokenizer = fit_tokenizer(settings, read_texts(chunks, rules))
     if kind != "char" and tokenizer.vocab_size < size:
         print(f"The text has enough in it for only {tokenizer.vocab_size:,} of the {size:,} ids.")

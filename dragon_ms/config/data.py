@@ -20,7 +20,6 @@ from pydantic import (
 )
 
 from dragon_ms.config import dialects
-from dragon_ms.config.credentials import redacted
 from dragon_ms.config.loader.section import (
     BadKey,
     Count,
@@ -31,11 +30,12 @@ from dragon_ms.config.loader.section import (
     Section,
     Seed,
     Text,
-    expand_home,
     spelled,
 )
 from dragon_ms.config.registry import Chosen, PartSettings, register
 from dragon_ms.config.tokenizer import TokenizerSettings as TokenizerSettings
+from dragon_ms.files import expand_home
+from dragon_ms.files.download import redacted
 
 TextSource = Literal[
     "python_docs",

@@ -16,8 +16,9 @@ from typing import Annotated, Any, ClassVar, TypeVar, get_type_hints, overload
 
 from pydantic import Field, PydanticUserError, SerializeAsAny, create_model, model_validator
 
-from dragon_ms.config.loader.section import BadKey, BadKeys, Section, Text, UserPath, expand_home, nearest
+from dragon_ms.config.loader.section import BadKey, BadKeys, Section, Text, UserPath, nearest
 from dragon_ms.errors import ConfigError, DragonError
+from dragon_ms.files import expand_home
 
 ClassT = TypeVar("ClassT", bound=type)
 SettingsT = TypeVar("SettingsT", bound="PartSettings")

@@ -1,11 +1,11 @@
 """Corpora, tokenizers and batches, in NumPy alone."""
 
 from dragon_ms.data.batches import TrainBatches, ValidationBatches, batch_hash, join_row_hashes, prefetch, row_hashes
-from dragon_ms.data.ingest.input_files import read_text
 from dragon_ms.data.samples import Batch, Samples
 from dragon_ms.data.tokenizers import ByteTokenizer, PretokenizedTokenizer, Tokenizer, load_tokenizer
-from dragon_ms.data.tokenizers.vocabulary import build_tokenizer
 from dragon_ms.data.training_data import TrainingData, build_dataset, open_data, open_validation
+from dragon_ms.data.vocabulary import build_tokenizer
+from dragon_ms.files.input_files import read_text
 
 __all__ = [
     "Batch",

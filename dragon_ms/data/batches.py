@@ -4,9 +4,10 @@ import hashlib
 import math
 import zlib
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from dragon_ms.data.samples import Batch, Samples
 from dragon_ms.errors import DataError
 from dragon_ms.files.cache import digest
 
+T = TypeVar("T")
 Rows = Sequence[int] | np.ndarray | None
 """Rows of the global batch; None for all of them."""
 
@@ -81,20 +83,21 @@ class ValidationBatches:
 def prefetch(train: TrainBatches, steps: Iterable[int], rows: Rows = None) -> Iterator[Iterator[tuple[int, Batch]]]:
     """Gives each step with its batch, while a thread reads the next ones. An error comes at its own step."""
     reader = ThreadPoolExecutor(1, "prefetch")
-
-    def in_order() -> Iterator[tuple[int, Batch]]:
-        pending: deque[Future[tuple[int, Batch]]] = deque()
-        for step in steps:
-            pending.append(reader.submit(lambda step: (step, train.batch(step, rows)), step))
-            if len(pending) > train.prefetch_size:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
-
     try:
-        yield in_order()
+        yield map_ahead(reader, lambda step: (step, train.batch(step, rows)), steps, train.prefetch_size)
     finally:
         reader.shutdown(cancel_futures=True)
+
+
+def map_ahead(pool: Executor, work: Callable[[Any], T], items: Iterable[Any], ahead: int) -> Iterator[T]:
+    """`pool.map`, but with a bound on the results that wait, which that has only from Python 3.14."""
+    pending: deque[Future[T]] = deque()
+    for item in items:
+        pending.append(pool.submit(work, item))
+        if len(pending) > ahead:
+            yield pending.popleft().result()
+    while pending:
+        yield pending.popleft().result()
 
 
 def row_hashes(batch: Batch) -> np.ndarray:

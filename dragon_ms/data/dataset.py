@@ -9,8 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from dragon_ms.config.data import LoaderSettings
-from dragon_ms.data.loader import Loader, Phase
-from dragon_ms.data.samples import PADDING, CorpusShare, SampleRules, Samples
+from dragon_ms.data.samples import PADDING, CorpusShare, Loader, Phase, SampleRules, Samples
 from dragon_ms.data.tokenizers import Tokenizer
 from dragon_ms.errors import DataError
 

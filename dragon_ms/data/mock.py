@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 
 from dragon_ms.config.data import MockDataLoader
-from dragon_ms.data.loader import PHASES, Loader, Phase
 from dragon_ms.data.randomness import draw_below
-from dragon_ms.data.samples import CorpusShare, SampleRules, Samples
+from dragon_ms.data.samples import PHASES, CorpusShare, Loader, Phase, SampleRules, Samples
 
 _HELD_OUT_SAMPLES = 8
 

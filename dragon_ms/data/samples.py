@@ -1,12 +1,12 @@
-"""Samples: runs of tokens, and the labels, masks and positions that follow from them."""
+"""Samples: runs of tokens, the labels, masks and positions that follow from them, and what a loader of them offers."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
 
-from dragon_ms.data.megatron.native_calls import native_function
+from dragon_ms.data.native_loops import native_function
 from dragon_ms.errors import DataError
 
 Batch = dict[str, np.ndarray]
@@ -15,6 +15,9 @@ Batch = dict[str, np.ndarray]
 `resets` is 1 where the memory is cleared before that token.
 """
 
+Phase = Literal["train", "valid", "test"]
+PHASES: tuple[Phase, ...] = get_args(Phase)
+LEAST_VALIDATION_TOKENS = 8192
 PADDING = -1
 _MOST_IDS = 2**31
 _COLUMNS = ("input_ids", "labels", "loss_mask", "position_ids", "resets")
@@ -134,3 +137,35 @@ class Samples(ABC):
         if not -len(self) <= number < len(self):
             raise IndexError(f"sample {number} of {len(self)}")
         return {name: rows[0] for name, rows in self.take(np.array([number % len(self)])).items()}
+
+
+class Loader(ABC):
+    """What the trainer asks of each kind of `data_loader`."""
+
+    @abstractmethod
+    def samples(self, phase: Phase) -> Samples:
+        """The samples of a phase. A DataError says why there are none."""
+
+    @abstractmethod
+    def streams(self, length: int, rows: int) -> Samples:
+        """Training samples of up to `length` tokens, a multiple of the window, for batches of `rows`."""
+
+    @abstractmethod
+    def validation(self, is_override: bool, default_tokens: int) -> Samples | None:
+        """What a run validates on. All of an `eval_dataset` is held out, so it may offer more than its own split."""
+
+    @abstractmethod
+    def identity(self) -> dict[str, Any]:
+        """All that the training samples depend on, under names that a user knows. It holds no paths."""
+
+    def losses(self) -> list[str]:
+        """Lines for the log on what of the source did not become tokens."""
+        return []
+
+    def holds_streams(self, length: int, rows: int) -> bool:
+        """Whether there is training data for `rows` different streams of `length` tokens."""
+        return True
+
+    def training(self, rows: int) -> Samples:
+        """The samples that a run reads in batches of `rows`."""
+        return self.samples("train")

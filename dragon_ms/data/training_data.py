@@ -19,17 +19,16 @@ from dragon_ms.config.data import (
 from dragon_ms.config.loader.errors import validate
 from dragon_ms.data.batches import TrainBatches, ValidationBatches
 from dragon_ms.data.dataset import DatasetLoader
-from dragon_ms.data.loader import LEAST_VALIDATION_TOKENS, PHASES, Loader, Phase
 from dragon_ms.data.megatron.corpus_vocabulary import corpus_tokenizer
 from dragon_ms.data.megatron.loader import MegatronLoader
 from dragon_ms.data.mock import MockLoader
 from dragon_ms.data.overlap import check_held_out
-from dragon_ms.data.samples import SampleRules, Samples
+from dragon_ms.data.samples import LEAST_VALIDATION_TOKENS, PHASES, Loader, Phase, SampleRules, Samples
 from dragon_ms.data.text.loader import DEFAULT_TRAIN_SHARE, TextLoader
-from dragon_ms.data.text.sources import open_source
+from dragon_ms.data.text.sources import open_text_files
 from dragon_ms.data.tokenizers import PretokenizedTokenizer, Tokenizer
-from dragon_ms.data.tokenizers.byte import BYTES
-from dragon_ms.data.tokenizers.vocabulary import Vocabulary, check_compatible, open_vocabulary
+from dragon_ms.data.tokenizers.simple import BYTES
+from dragon_ms.data.vocabulary import Vocabulary, check_compatible, open_vocabulary
 from dragon_ms.errors import ConfigError, DataError
 from dragon_ms.files.cache import Cache, digest
 
@@ -275,7 +274,7 @@ def _make_loader(
     source = cache = None
     if isinstance(settings, TextDataLoader):
         cache = Cache(settings.cache_dir)
-        source = open_source(settings, cache)
+        source = open_text_files(settings, cache)
     if isinstance(tokenizer, Tokenizer):
         vocabulary = Vocabulary(tokenizer, "the stored model's")
     elif tokenizer is None and (own := _tokenizer_of_corpora(settings, vocab_size, saved_identity)):

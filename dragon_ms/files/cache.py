@@ -19,10 +19,10 @@ import numpy as np
 import platformdirs
 from filelock import FileLock
 
-from dragon_ms.config.loader.section import expand_home
-from dragon_ms.data.megatron.mapped import map_array
 from dragon_ms.errors import DataError
+from dragon_ms.files import expand_home
 from dragon_ms.files.durable import staged
+from dragon_ms.files.mapped import map_array
 
 logger = logging.getLogger(__name__)
 

@@ -52,10 +52,10 @@ def staged(target: Path) -> Iterator[Path]:
         remove(draft)
 
 
-def write_whole(path: Path, text: str) -> None:
-    """A reader, a kill or a full disk finds the old text or the new one."""
+def write_whole(path: Path, content: str | bytes) -> None:
+    """A reader, a kill or a full disk finds the old content or the new one."""
     with staged(path) as draft:
-        draft.write_text(text, encoding="utf-8")
+        draft.write_bytes(content.encode() if isinstance(content, str) else content)
 
 
 def remove(path: Path) -> None:
@@ -75,7 +75,7 @@ def copy_folder(source: Path, target: Path) -> None:
 
 @contextmanager
 def writing(target: Path) -> Iterator[None]:
-    """Reports a failed write as the user's to mend."""
+    """Reports a failed write as the user's to fix."""
     try:
         yield
     except OSError as error:

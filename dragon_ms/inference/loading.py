@@ -8,7 +8,7 @@ from dragon_ms import model, runtime
 from dragon_ms.checkpoint import StoredModel, open_model
 from dragon_ms.checkpoint.stored_model import tokenizer_of as tokenizer_of
 from dragon_ms.config import Architecture, BDHSettings, parse_model_settings
-from dragon_ms.data.tokenizers.byte import BYTES
+from dragon_ms.data.tokenizers.simple import BYTES
 from dragon_ms.model.capacity import check_model_fits
 from dragon_ms.model.weights import read_under
 

@@ -7,9 +7,9 @@ import os
 from dragon_ms import runtime
 from dragon_ms.config import Config
 from dragon_ms.config.data import LoaderSettings, MegatronDataLoader, MockDataLoader, TextDataLoader, TokenizerSettings
-from dragon_ms.config.loader.section import expand_home
 from dragon_ms.data import build_tokenizer
 from dragon_ms.errors import ConfigError, DragonError
+from dragon_ms.files import expand_home
 from dragon_ms.runtime.device import Device
 from dragon_ms.train.setup.job import open_alone, with_vocabulary
 from dragon_ms.train.setup.source import open_source

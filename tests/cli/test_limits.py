@@ -24,7 +24,7 @@ def machine_of_8_gib(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("words", "size", "mend"),
+    ("words", "size", "fix"),
     [
         # 3 matrices of 128 x 2^24, in 3 copies of 4 bytes.
         ([f"{MODEL}.latent_total", 2**24], "72.0 GiB for weights", "Lower latent_total"),
@@ -32,10 +32,10 @@ def machine_of_8_gib(tmp_path, monkeypatch):
         (["--batch_size", 2**20], "640.0 GiB for activations", "Lower batch_size"),
     ],
 )
-def test_a_job_too_large_for_the_machine_is_refused(dragon, tmp_path, machine_of_8_gib, words, size, mend):
+def test_a_job_too_large_for_the_machine_is_refused(dragon, tmp_path, machine_of_8_gib, words, size, fix):
     status, _, err = dragon("train", "--config", JOB, "--output_dir", tmp_path / "run", *words)
     assert status == 2
-    assert [part for part in (size, mend, "this machine has 8.0 GiB") if part not in err] == []
+    assert [part for part in (size, fix, "this machine has 8.0 GiB") if part not in err] == []
 
 
 def test_a_model_too_large_to_run_is_refused(dragon, tmp_path, machine_of_8_gib):

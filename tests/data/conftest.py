@@ -1,6 +1,6 @@
 import pytest
 
-from dragon_ms.data.megatron import native_calls
+from dragon_ms.data import native_loops as native_loops
 
 
 @pytest.fixture
@@ -8,8 +8,8 @@ def forget_native(monkeypatch):
     """A function after which the data path runs its Python twins, until the test ends."""
 
     def forget():
-        monkeypatch.setattr(native_calls, "load_library", lambda: None)
-        native_calls.native_function.cache_clear()
+        monkeypatch.setattr(native_loops, "load_library", lambda: None)
+        native_loops.native_function.cache_clear()
 
     yield forget
-    native_calls.native_function.cache_clear()
+    native_loops.native_function.cache_clear()

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from dragon_ms.data import batch_hash, build_dataset, prefetch
-from dragon_ms.data.megatron.gather import Gatherer
+from dragon_ms.data.megatron.packed import Gatherer
 from dragon_ms.errors import DataError
 from tests.data.corpora import GOLDEN, megatron, opened, prose, text, write_corpus
 

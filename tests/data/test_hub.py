@@ -13,12 +13,12 @@ import pytest
 import yaml
 
 from dragon_ms.config import dump_config, parse_config
-from dragon_ms.config.credentials import redacted
 from dragon_ms.data import open_data
 from dragon_ms.data.megatron.indexed import IndexedCorpus
 from dragon_ms.data.text.hub import PRESETS
 from dragon_ms.errors import ConfigError, DataError
 from dragon_ms.files.cache import Cache
+from dragon_ms.files.download import redacted
 from tests.data.corpora import as_text, opened, settings
 
 TOKEN = "hf_made_up_for_this_test"
@@ -194,7 +194,7 @@ def test_a_stored_run_finds_the_download_that_it_left_under_its_url(hub, loader,
 @pytest.fixture
 def waits(monkeypatch):
     seconds = []
-    monkeypatch.setattr("dragon_ms.data.text.download.time.sleep", seconds.append)
+    monkeypatch.setattr("dragon_ms.files.download.time.sleep", seconds.append)
     return seconds
 
 

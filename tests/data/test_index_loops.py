@@ -3,17 +3,17 @@ import itertools
 import numpy as np
 import pytest
 
-from dragon_ms.data.megatron import index_loops, native_calls
+from dragon_ms.data import native_loops as native_loops
 from dragon_ms.data.megatron.packed import Packing, build_index
 from dragon_ms.data.samples import SampleRules
 
-needs_native = pytest.mark.skipif(native_calls.load_library() is None, reason="the native library is not built")
+needs_native = pytest.mark.skipif(native_loops.load_library() is None, reason="the native library is not built")
 
 
 @needs_native
 @pytest.mark.parametrize("seed", [0, 1234, 2**32 - 1])
 def test_the_native_shuffle_is_numpys(seed):
-    shuffler, numpy_state = index_loops.Shuffler(seed), np.random.RandomState(seed)
+    shuffler, numpy_state = native_loops.Shuffler(seed), np.random.RandomState(seed)
     for count in (0, 1, 2, 64, 65, 66, 1025, 100_000):
         values = np.arange(count, dtype=np.uint32)
         shuffler.shuffle(values)
@@ -25,9 +25,9 @@ def test_the_native_shuffle_is_numpys(seed):
 def test_the_native_blend_breaks_ties_as_its_twin(weights, forget_native):
     shares = np.array(weights) / sum(weights)
     limits = np.ceil(5000 * shares).astype(int)
-    native = index_loops.blend(shares, limits, limits.sum())
+    native = native_loops.blend(shares, limits, limits.sum())
     forget_native()
-    assert np.array_equal(native, index_loops.blend(shares, limits, limits.sum()))
+    assert np.array_equal(native, native_loops.blend(shares, limits, limits.sum()))
     assert np.bincount(native[0]).tolist() == limits.tolist()
 
 

@@ -101,19 +101,19 @@ def test_damage_is_named_before_any_sample_is_read(message, tmp_path):
 
 
 def test_a_large_corpus_is_surveyed_again_only_after_it_changes(tmp_path, monkeypatch):
-    monkeypatch.setattr("dragon_ms.data.megatron.indexed._QUICK_SURVEY_BYTES", 0)
+    monkeypatch.setattr("dragon_ms.data.megatron.indexed._QUICK_CHECKSUM_BYTES", 0)
     prefix, cache = write_corpus(tmp_path / "a", [np.arange(9)]), Cache(tmp_path / "cache")
-    before = IndexedCorpus(prefix).survey(cache)
+    before = IndexedCorpus(prefix).checksum(cache)
     with monkeypatch.context() as patch:
-        patch.delattr(IndexedCorpus, "_survey")
-        assert IndexedCorpus(prefix).survey(cache) == before
+        patch.delattr(IndexedCorpus, "_checksum")
+        assert IndexedCorpus(prefix).checksum(cache) == before
 
     times = {file: file.stat() for file in tmp_path.glob("a.*")}
     while all(file.stat().st_ctime_ns == status.st_ctime_ns for file, status in times.items()):
         write_corpus(prefix, [np.arange(9)[::-1]])
     for file, status in times.items():  # as `cp -p` would
         os.utime(file, ns=(status.st_atime_ns, status.st_mtime_ns))
-    assert IndexedCorpus(prefix).survey(cache).digest != before.digest
+    assert IndexedCorpus(prefix).checksum(cache).digest != before.digest
 
 
 def test_inspect_decodes_a_sample_with_the_tokenizer_that_made_the_corpus(dragon, tmp_path):

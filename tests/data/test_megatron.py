@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from dragon_ms.data import build_dataset
-from dragon_ms.data.megatron import native_calls
+from dragon_ms.data import native_loops as native_loops
 from dragon_ms.errors import ConfigError, DataError
 from tests.data.corpora import GOLDEN, megatron, opened, write_corpus
 
@@ -21,10 +21,10 @@ def form(request, monkeypatch, tmp_path, forget_native):
     monkeypatch.setenv("DRAGON_CACHE_DIR", str(tmp_path / "cache"))
     if request.param == "python":
         forget_native()
-    elif native_calls.load_library() is None:
+    elif native_loops.load_library() is None:
         pytest.skip("the native library is not built")
     else:
-        assert hasattr(native_calls.load_library(), "dragon_data_read_rows")
+        assert hasattr(native_loops.load_library(), "dragon_data_read_rows")
 
 
 def everything(samples):

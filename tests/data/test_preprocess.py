@@ -264,7 +264,7 @@ BAD_INPUTS = {
     "half.jsonl": ('{"text": "\\ud83d"}', "line 1: \\ud83d after '' is half of a character"),
     "low.jsonl": ('{"text": "\\udca9"}', "line 1: \\udca9 after '' is half of a character"),
     "low.json": ('[{"text": "\\udca9"}]', "line 1: \\udca9 after '' is half of a character"),
-    "marked.csv": (b"\xef\xbb\xbftext\ncaf\xe9", "is not UTF-8. Mend the file there"),
+    "marked.csv": (b"\xef\xbb\xbftext\ncaf\xe9", "is not UTF-8. Fix the file there"),
     "ragged.tsv": ("id\ttext\n1\ta\tb", "In plain TSV, a cell holds no tab"),
     "paper.txt": (b"%PDF-1.7\n", "is a PDF document"),
     "texts.tar.gz": (gzip.compress(tarfile.TarInfo("a.txt").tobuf()), "is a tar archive"),

@@ -8,7 +8,7 @@ import pytest
 from dragon_ms.config import dump_config, load_config, parse_config
 from dragon_ms.data import ByteTokenizer, build_dataset, open_data, open_validation
 from dragon_ms.data.megatron.indexed import IndexedCorpus
-from dragon_ms.data.text.sources import open_source
+from dragon_ms.data.text.sources import open_text_files
 from dragon_ms.errors import ConfigError, DataError
 from dragon_ms.files.cache import Cache
 from tests.data.corpora import as_text, opened, prose, settings, text, write_corpus
@@ -233,8 +233,8 @@ def test_only_a_stored_run_reads_what_the_first_readers_cached(write, tmp_path):
         (folder / "split.json").write_text('{"train_tokens": 50}')
 
     config = parse_config(settings(text(write("a" * 50), cache_dir=str(tmp_path))))
-    key = [open_source(config.train_dataset.data_loader, cache := Cache(tmp_path)).key, ByteTokenizer().identity]
-    digest = IndexedCorpus(cache.entry("corpora", key, first_readers) / "corpus").survey(cache).digest
+    key = [open_text_files(config.train_dataset.data_loader, cache := Cache(tmp_path)).key, ByteTokenizer().identity]
+    digest = IndexedCorpus(cache.entry("corpora", key, first_readers) / "corpus").checksum(cache).digest
     for saved, token in [(None, 97), ({"corpus contents": ["other"]}, 97), ({"corpus contents": [digest]}, 7)]:
         assert (open_data(config, saved_identity=saved).train.batch(1)["labels"] == token).all()
 

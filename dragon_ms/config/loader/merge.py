@@ -12,11 +12,11 @@ from pydantic.fields import FieldInfo
 
 from dragon_ms.config.job import Config
 from dragon_ms.config.loader.errors import KeyPath, all_sections, own_names
-from dragon_ms.config.loader.section import expand_home
 from dragon_ms.config.loader.yaml_file import Document, parse_yaml, read_yaml
 from dragon_ms.config.model.architecture import Architecture
 from dragon_ms.config.model.bdh import BDHSettings, architecture_of
 from dragon_ms.errors import ConfigError
+from dragon_ms.files import expand_home
 
 MAX_FILES = 64
 Overrides = Iterable[str] | Mapping[str, Any]

@@ -1,7 +1,6 @@
 """What every section of the settings shares: it is frozen, and it accounts for each key that it is given."""
 
 import difflib
-import os
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -10,11 +9,7 @@ from typing import Annotated, Any, ClassVar, NamedTuple, TypeVar, get_args
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-
-def expand_home(path: str | os.PathLike[str]) -> Path:
-    """Expands `~` as a shell does: `~draft` stays a plain name if there is no such user, where pathlib would raise."""
-    return Path(os.path.expanduser(path))
-
+from dragon_ms.files import expand_home
 
 Count = Annotated[int, Field(gt=0)]
 Natural = Annotated[int, Field(ge=0)]

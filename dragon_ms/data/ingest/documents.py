@@ -11,11 +11,11 @@ from typing import Any, Literal
 
 import numpy as np
 
-from dragon_ms.data.ingest.input_files import Format, open_input
-from dragon_ms.data.ingest.records import PIECE_CHARS, ReadOptions, Record, format_of, pieces, read_records
+from dragon_ms.data.ingest.records import PIECE_CHARS, InputRecord, ReadOptions, format_of, pieces, read_records
 from dragon_ms.data.ingest.tables import missing_field
 from dragon_ms.data.tokenizers import PretokenizedTokenizer, TextLoss, Tokenizer
 from dragon_ms.errors import DataError
+from dragon_ms.files.input_files import Format, open_input
 
 _SLOT = re.compile(r"\{([^{}]*)\}")
 _RECORDS_A_CHUNK = 2048
@@ -33,7 +33,7 @@ class _NotUnicode(DataError):
             problem = f"the byte 0x{code & 0xFF:02X} after {before!r} is not UTF-8. "
             problem += "Save the file as UTF-8, or name its encoding (--encoding cp1252, or the key encoding)."
         else:
-            problem = f"the byte 0x{code & 0xFF:02X} after {before!r} is not {encoding}. Mend the file there."
+            problem = f"the byte 0x{code & 0xFF:02X} after {before!r} is not {encoding}. Fix the file there."
         super().__init__(problem)
         self.lines_before = text.count("\n", 0, place)
 
@@ -65,12 +65,12 @@ class Chunk:
     path: Path
     format: Format
     encoding: str
-    records: list[Record] = field(default_factory=list)
+    records: list[InputRecord] = field(default_factory=list)
     stored_bytes: int = 0
     normalize_newlines: bool = False
     """Whether that is still to be done: line ends inside JSON and Parquet show only once a record is parsed."""
 
-    def locate(self, record: Record, problem: DataError) -> str:
+    def locate(self, record: InputRecord, problem: DataError) -> str:
         line = record.line + (problem.lines_before if isinstance(problem, _NotUnicode) and self.format == "text" else 0)
         return f"{self.path}, {'row' if self.format == 'parquet' else 'line'} {line}: {problem}"
 
@@ -116,7 +116,7 @@ def read_chunks(
             return
 
 
-def _in_pieces(records: Iterable[Record], chunk: Chunk, rules: DocumentRules) -> Iterator[Record]:
+def _in_pieces(records: Iterable[InputRecord], chunk: Chunk, rules: DocumentRules) -> Iterator[InputRecord]:
     """Cuts each long record's text as a file's is cut: a tokenizer needs about 100 bytes for each that it is given."""
     for record in records:
         if not record.is_whole or _size(record.content) <= PIECE_CHARS:
@@ -125,7 +125,7 @@ def _in_pieces(records: Iterable[Record], chunk: Chunk, rules: DocumentRules) ->
         try:
             text = record.content if chunk.format == "text" else _content(record, chunk, rules, accepts_raw_bytes=False)
         except DataError as error:
-            yield Record(record.line, DataError(str(error)))
+            yield InputRecord(record.line, DataError(str(error)))
             continue
         if isinstance(text, list) or len(text) <= PIECE_CHARS:
             yield record
@@ -179,7 +179,9 @@ def encode_chunk(chunk: Chunk, rules: DocumentRules, tokenizer: Tokenizer) -> En
     return EncodedChunk(tokens, lengths, continues, empty, dropped, problems, loss, chunk.stored_bytes)
 
 
-def _encode(record: Record, chunk: Chunk, rules: DocumentRules, tokenizer: Tokenizer) -> tuple[np.ndarray, TextLoss]:
+def _encode(
+    record: InputRecord, chunk: Chunk, rules: DocumentRules, tokenizer: Tokenizer
+) -> tuple[np.ndarray, TextLoss]:
     content = _content(record, chunk, rules, tokenizer.accepts_raw_bytes)
     if isinstance(content, str):
         ids = tokenizer.encode_continuation(content) if record.continues else tokenizer.encode(content)
@@ -189,7 +191,7 @@ def _encode(record: Record, chunk: Chunk, rules: DocumentRules, tokenizer: Token
     return tokenizer.checked(content), TextLoss(tokens=len(content))
 
 
-def _content(record: Record, chunk: Chunk, rules: DocumentRules, accepts_raw_bytes: bool) -> str | list[int]:
+def _content(record: InputRecord, chunk: Chunk, rules: DocumentRules, accepts_raw_bytes: bool) -> str | list[int]:
     content = record.content
     if isinstance(content, DataError):
         raise content
@@ -210,7 +212,7 @@ def _parse_json(line: str) -> Mapping[str, Any]:
         record = json.loads(line.removesuffix(","), strict=False)
     except (ValueError, RecursionError) as error:
         reason = f"{error.msg}: column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
-        raise DataError(f"broken JSON ({reason}). Mend the line, or preprocess with --skip-bad.") from None
+        raise DataError(f"broken JSON ({reason}). Fix the line, or preprocess with --skip-bad.") from None
     if not isinstance(record, dict):
         raise DataError(f'{reprlib.repr(record)} is not a JSON object such as {{"text": "..."}}.')
     return record
@@ -245,7 +247,7 @@ def _as_text(name: str, value: Any) -> str:
     return "" if value is None or value != value else str(value)  # tables spell a missing text as NaN
 
 
-def _check_unicode(text: str, record: Record, chunk: Chunk) -> None:
+def _check_unicode(text: str, record: InputRecord, chunk: Chunk) -> None:
     try:
         text.encode()
     except UnicodeEncodeError as error:

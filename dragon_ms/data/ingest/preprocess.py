@@ -4,13 +4,13 @@ import multiprocessing
 import os
 import signal
 import threading
-from collections import deque
 from collections.abc import Callable, Generator, Iterable
-from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import closing
 from dataclasses import dataclass, field
 
+from dragon_ms.data.batches import map_ahead
 from dragon_ms.data.ingest.documents import Chunk, DocumentRules, EncodedChunk, encode_chunk
 from dragon_ms.data.megatron.indexed_writer import CorpusWriter
 from dragon_ms.data.tokenizers import TextLoss, Tokenizer
@@ -75,14 +75,8 @@ def _encode_in_pool(
 ) -> Generator[EncodedChunk, None, None]:
     """Keeps a few chunks in flight for each worker, so memory does not grow with the input."""
     pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _start_worker, (rules, tokenizer))
-    pending: deque[Future[EncodedChunk]] = deque()
     try:
-        for chunk in chunks:
-            pending.append(pool.submit(_encode_in_worker, chunk))
-            if len(pending) >= _CHUNKS_A_WORKER * workers:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
+        yield from map_ahead(pool, _encode_in_worker, chunks, _CHUNKS_A_WORKER * workers - 1)
     except BrokenProcessPool as error:
         raise DataError("A worker process was killed, perhaps for lack of memory. Use fewer --workers.") from error
     finally:

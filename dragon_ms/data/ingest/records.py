@@ -9,9 +9,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import IO, Any, Literal, NamedTuple
 
-from dragon_ms.data.ingest.input_files import Format, InputFile, check_is_text, format_of_name
 from dragon_ms.data.ingest.tables import missing_field, table_rows
 from dragon_ms.errors import DataError
+from dragon_ms.files.input_files import Format, InputFile, check_is_text, format_of_name
 from dragon_ms.files.kinds import HTML, PARQUET, kind_of_bytes
 
 PIECE_CHARS = 1 << 18
@@ -31,7 +31,7 @@ class ReadOptions:
     normalize_newlines: bool = False
 
 
-class Record(NamedTuple):
+class InputRecord(NamedTuple):
     line: int
     """Where it starts; in Parquet, its row."""
     content: Any
@@ -63,7 +63,7 @@ def format_of(file: InputFile, options: ReadOptions) -> Format:
     return named or ("jsonl" if re.match(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:', file.text_head()) else "text")
 
 
-def read_records(file: InputFile, options: ReadOptions, fields: Sequence[str]) -> Iterator[Record]:
+def read_records(file: InputFile, options: ReadOptions, fields: Sequence[str]) -> Iterator[InputRecord]:
     """The records of `file`. Those of a table hold only `fields`."""
     file_format = format_of(file, options)
     if file_format == "parquet":
@@ -71,7 +71,7 @@ def read_records(file: InputFile, options: ReadOptions, fields: Sequence[str]) -
     keeps_line_ends = file_format == "csv" or (file_format == "text" and options.documents == "files")
     text = file.text("" if keeps_line_ends and not options.normalize_newlines else None)
     if file_format == "csv":
-        return itertools.starmap(Record, table_rows(file.path, text, fields))
+        return itertools.starmap(InputRecord, table_rows(file.path, text, fields))
     if file_format == "jsonl":
         return _json_values(file, text) if _is_json_document(file) else _lines(text)
     if options.documents == "files":
@@ -79,29 +79,29 @@ def read_records(file: InputFile, options: ReadOptions, fields: Sequence[str]) -
     return _lines(text) if options.documents == "lines" else _paragraphs(text)
 
 
-def pieces(blocks: Iterator[str], line: int = 1) -> Iterator[Record]:
+def pieces(blocks: Iterator[str], line: int = 1) -> Iterator[InputRecord]:
     """One document in pieces. Where it can, a cut comes before a space that follows a word: no token straddles that."""
     held, continues = next(blocks, ""), False
     for more in blocks:
         cut = next(match.end() for through in _CUTS if (match := through.match(held)))
-        yield Record(line, held[:cut], continues, ends=False)
+        yield InputRecord(line, held[:cut], continues, ends=False)
         line, held, continues = line + held.count("\n", 0, cut), held[cut:] + more, True
-    yield Record(line, held, continues)
+    yield InputRecord(line, held, continues)
 
 
-def _lines(text: IO[str]) -> Iterator[Record]:
-    return (Record(number, line) for number, line in enumerate(map(_trimmed, text), 1) if line)
+def _lines(text: IO[str]) -> Iterator[InputRecord]:
+    return (InputRecord(number, line) for number, line in enumerate(map(_trimmed, text), 1) if line)
 
 
 def _trimmed(line: str) -> str:
     return line.lstrip("\ufeff").strip()  # joined files keep their marks
 
 
-def _paragraphs(text: IO[str]) -> Iterator[Record]:
+def _paragraphs(text: IO[str]) -> Iterator[InputRecord]:
     for blank, group in itertools.groupby(enumerate(text, 1), key=lambda numbered: numbered[1].isspace()):
         if not blank:
             numbers, lines = zip(*group, strict=True)
-            yield Record(numbers[0], "".join(lines).rstrip("\n"))
+            yield InputRecord(numbers[0], "".join(lines).rstrip("\n"))
 
 
 def _is_json_document(file: InputFile) -> bool:
@@ -109,7 +109,7 @@ def _is_json_document(file: InputFile) -> bool:
     return bool(re.match(r"\s*(\[\s*(\{|\]\s*$)|\{[ \t]*[\r\n])", file.text_head()))
 
 
-def _json_values(file: InputFile, text: IO[str]) -> Iterator[Record]:
+def _json_values(file: InputFile, text: IO[str]) -> Iterator[InputRecord]:
     """Streams with `json` itself: ijson refuses the NaN that Python writes, and turns half a character into `?`."""
     decoder, line = json.JSONDecoder(strict=False), 1
     held = text.read(PIECE_CHARS)
@@ -130,15 +130,15 @@ def _json_values(file: InputFile, text: IO[str]) -> Iterator[Record]:
             if start == len(held) and not in_array:
                 return
             line += held.count("\n", start, error.pos)
-            raise DataError(f"{file.path}, line {line}: broken JSON ({error.msg}). Mend the file there.") from None
+            raise DataError(f"{file.path}, line {line}: broken JSON ({error.msg}). Fix the file there.") from None
         except (ValueError, RecursionError) as error:
             problem = "it is nested too deeply" if isinstance(error, RecursionError) else "a number is too long"
-            raise DataError(f"{file.path}, line {line}: broken JSON ({problem}). Mend the file there.") from None
-        yield Record(line, held[start:end])
+            raise DataError(f"{file.path}, line {line}: broken JSON ({problem}). Fix the file there.") from None
+        yield InputRecord(line, held[start:end])
         line, start = line + held.count("\n", start, end), end
 
 
-def _parquet_rows(file: InputFile, fields: Sequence[str]) -> Iterator[Record]:
+def _parquet_rows(file: InputFile, fields: Sequence[str]) -> Iterator[InputRecord]:
     import pyarrow
     import pyarrow.parquet
 
@@ -159,7 +159,7 @@ def _parquet_rows(file: InputFile, fields: Sequence[str]) -> Iterator[Record]:
             batch_rows = min(1 + 4 * PIECE_CHARS // (row_bytes + 1), _PARQUET_BATCH_ROWS)
             batches = table.iter_batches(batch_rows, columns=sorted(set(columns)), use_threads=False)
             rows = itertools.chain.from_iterable(batch.to_pylist() for batch in batches)
-            yield from itertools.starmap(Record, enumerate(rows, 1))
+            yield from itertools.starmap(InputRecord, enumerate(rows, 1))
         except (pyarrow.ArrowException, OSError) as error:
             if getattr(error, "strerror", None):
                 raise

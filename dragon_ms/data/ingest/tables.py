@@ -47,12 +47,12 @@ def table_rows(
         elif not any(map(str.strip, cells)) or (len(header) > 1 and _is_header(cells, header)):
             continue
         elif any(cells[len(header) :]) or len(cells) <= max(columns.values()):
-            mend = f"Quote any cell that holds {delimiter!r}."
+            fix = f"Quote any cell that holds {delimiter!r}."
             if len(cells) < len(header):
-                mend = f"Complete or remove the row, which starts {cells[0][:20]!r}."
+                fix = f"Complete or remove the row, which starts {cells[0][:20]!r}."
             elif delimiter == "\t":
-                mend = "In plain TSV, a cell holds no tab. For such text, use CSV or JSON Lines."
-            yield line, DataError(f"{len(cells)} cells under a header of {len(header)}. {mend}")
+                fix = "In plain TSV, a cell holds no tab. For such text, use CSV or JSON Lines."
+            yield line, DataError(f"{len(cells)} cells under a header of {len(header)}. {fix}")
         else:
             yield line, {name: cells[column] for name, column in columns.items()}
 

@@ -4,9 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dragon_ms.data.megatron.gather import Gatherer
-from dragon_ms.data.megatron.index_loops import blend
-from dragon_ms.data.megatron.packed import PackedSamples, check_index_fits
+from dragon_ms.data.megatron.packed import Gatherer, PackedSamples, check_index_fits
+from dragon_ms.data.native_loops import blend
 from dragon_ms.data.samples import CorpusShare, Samples, Span
 from dragon_ms.files.cache import Cache
 

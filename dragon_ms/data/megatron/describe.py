@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from dragon_ms.data.megatron.indexed import IndexedCorpus, Survey, corpus_file, strip_extension, tokenizer_folder
+from dragon_ms.data.megatron.indexed import Checksum, IndexedCorpus, corpus_file, strip_extension, tokenizer_folder
 from dragon_ms.data.tokenizers import ByteTokenizer, PretokenizedTokenizer, Tokenizer, load_tokenizer
 from dragon_ms.files.cache import Cache
 
@@ -21,8 +21,8 @@ def is_indexed_dataset(path: str | Path) -> bool:
 def describe_dataset(path: str | Path, tokenizer: Tokenizer | None = None) -> dict[str, Any]:
     """Counts, type and the corpus's first tokens, as JSON data. A damaged corpus raises a DataError."""
     corpus = IndexedCorpus(path)
-    survey = corpus.survey(Cache())
-    tokenizer = tokenizer or _likely_tokenizer(corpus, survey)
+    checksum = corpus.checksum(Cache())
+    tokenizer = tokenizer or _likely_tokenizer(corpus, checksum)
     lengths = corpus.lengths if len(corpus) else np.zeros(1, np.int32)
     shown = _SAMPLE_IDS if isinstance(tokenizer, PretokenizedTokenizer) else _SAMPLE_TOKENS
     return {
@@ -32,18 +32,18 @@ def describe_dataset(path: str | Path, tokenizer: Tokenizer | None = None) -> di
         "tokens": len(corpus.tokens),
         "dtype": corpus.dtype.name,
         "sequence_length": {"min": int(lengths.min()), "mean": round(lengths.mean(), 1), "max": int(lengths.max())},
-        "largest_id_seen": survey.largest_id,
-        "digest": survey.digest,
+        "largest_id_seen": checksum.largest_id,
+        "digest": checksum.digest,
         "tokenizer": tokenizer.kind,
         "sample_ids": corpus.tokens[:_SAMPLE_IDS].tolist(),
         "sample": _decode_with_ends(tokenizer, corpus.tokens[:shown]),
     }
 
 
-def _likely_tokenizer(corpus: IndexedCorpus, survey: Survey) -> Tokenizer:
+def _likely_tokenizer(corpus: IndexedCorpus, checksum: Checksum) -> Tokenizer:
     folder = tokenizer_folder(corpus.prefix)
     tokenizer = load_tokenizer(folder) if folder.is_dir() else ByteTokenizer()
-    return tokenizer if survey.largest_id < tokenizer.vocab_size else PretokenizedTokenizer(survey.largest_id + 1)
+    return tokenizer if checksum.largest_id < tokenizer.vocab_size else PretokenizedTokenizer(checksum.largest_id + 1)
 
 
 def _decode_with_ends(tokenizer: Tokenizer, ids: np.ndarray) -> str:

@@ -14,10 +14,11 @@ from pathlib import Path
 
 import numpy as np
 
-from dragon_ms.config.loader.section import expand_home
-from dragon_ms.data.megatron.mapped import map_bytes
 from dragon_ms.errors import DataError
+from dragon_ms.files import expand_home
 from dragon_ms.files.cache import Cache, file_stamp
+from dragon_ms.files.durable import write_whole
+from dragon_ms.files.mapped import map_bytes
 
 MAGIC = b"MMIDIDX\0\0"
 VERSION = 1
@@ -29,7 +30,7 @@ SEQUENCES_AT_ONCE = 1 << 20
 _EOD_FILE = "corpus.json"
 _BLOCK_BYTES = 1 << 18
 _MOST_BLOCKS = 512
-_QUICK_SURVEY_BYTES = 1 << 23
+_QUICK_CHECKSUM_BYTES = 1 << 23
 
 
 def strip_extension(path: str | Path) -> Path:
@@ -53,7 +54,7 @@ def tokenizer_folder(prefix: str | Path) -> Path:
 
 def record_eod(prefix: str | Path, eod: int | None) -> None:
     """Notes beside a corpus's tokenizer which id ends its documents: that need not be the tokenizer's EOS."""
-    (tokenizer_folder(prefix) / _EOD_FILE).write_text(json.dumps({"eod": eod}) + "\n")
+    write_whole(tokenizer_folder(prefix) / _EOD_FILE, json.dumps({"eod": eod}) + "\n")
 
 
 def recorded_eod(prefix: str | Path) -> int | None:
@@ -66,7 +67,7 @@ def recorded_eod(prefix: str | Path) -> int | None:
 
 
 @dataclass(frozen=True)
-class Survey:
+class Checksum:
     """What one pass over a corpus found. It reads the whole index, and up to 128 MiB spread over the tokens."""
 
     digest: str
@@ -99,18 +100,18 @@ class IndexedCorpus:
         """Where a sequence starts in `tokens`; for the one after the last, where they end."""
         return int(self.byte_offsets[sequence]) // self.dtype.itemsize if sequence < len(self) else len(self.tokens)
 
-    def survey(self, cache: Cache) -> Survey:
+    def checksum(self, cache: Cache) -> Checksum:
         """Checks the whole index and digests the contents. A large corpus is read again only after it changes."""
-        if len(self._index) + self.tokens.nbytes <= _QUICK_SURVEY_BYTES:
-            return self._survey()
+        if len(self._index) + self.tokens.nbytes <= _QUICK_CHECKSUM_BYTES:
+            return self._checksum()
 
         def write(folder: Path) -> None:
-            (folder / "survey.json").write_text(json.dumps(asdict(self._survey())))
+            (folder / "checksum.json").write_text(json.dumps(asdict(self._checksum())))
 
-        entry = cache.entry("surveys", [file_stamp(self.idx_path), file_stamp(self.bin_path)], write)
-        return Survey(**json.loads((entry / "survey.json").read_text()))
+        entry = cache.entry("checksums", [file_stamp(self.idx_path), file_stamp(self.bin_path)], write)
+        return Checksum(**json.loads((entry / "checksum.json").read_text()))
 
-    def _survey(self) -> Survey:
+    def _checksum(self) -> Checksum:
         self._check_offsets()
         contents = hashlib.sha256(self._index)
         block = _BLOCK_BYTES // self.dtype.itemsize
@@ -120,7 +121,7 @@ class IndexedCorpus:
             ids = self.tokens[number * block : (number + 1) * block]
             contents.update(ids.data)
             smallest, largest = min(smallest, int(ids.min())), max(largest, int(ids.max()))
-        return Survey(contents.hexdigest()[:24], smallest, largest)
+        return Checksum(contents.hexdigest()[:24], smallest, largest)
 
     def _check_offsets(self) -> None:
         position = 0

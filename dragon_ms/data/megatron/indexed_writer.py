@@ -141,7 +141,7 @@ class CorpusWriter:
         sync(self._partial_idx)
         # The old index goes first, so that it never describes the new tokens.
         self._idx_path.unlink(missing_ok=True)
-        self._partial_bin.replace(self._bin_path)
+        publish(self._partial_bin, self._bin_path)
         publish(self._partial_idx, self._idx_path)
 
 

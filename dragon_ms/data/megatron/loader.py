@@ -10,13 +10,12 @@ from functools import cached_property
 from typing import Any
 
 from dragon_ms.config.data import Blend, MegatronDataLoader
-from dragon_ms.data.loader import PHASES, Loader, Phase
 from dragon_ms.data.megatron.blend import normalize
 from dragon_ms.data.megatron.corpus_vocabulary import common_ending, corpus_eod, eod_fault
-from dragon_ms.data.megatron.indexed import IndexedCorpus, Survey
+from dragon_ms.data.megatron.indexed import Checksum, IndexedCorpus
 from dragon_ms.data.megatron.orders import CorpusPart, EndlessSamples, FirstSamples, Mixture
 from dragon_ms.data.megatron.packed import Packing
-from dragon_ms.data.samples import PADDING, SampleRules, Samples
+from dragon_ms.data.samples import PADDING, PHASES, Loader, Phase, SampleRules, Samples
 from dragon_ms.data.tokenizers import Tokenizer
 from dragon_ms.errors import ConfigError, DataError
 from dragon_ms.files.cache import Cache
@@ -38,7 +37,7 @@ class MegatronLoader(Loader):
         self._phase, self._tokenizer = settings.phase, tokenizer
         self._sizes = dict(zip(PHASES, settings.sizes, strict=True))
         self._cache = Cache(config.path_to_cache)
-        self._opened: dict[str, tuple[IndexedCorpus, Survey]] = {}
+        self._opened: dict[str, tuple[IndexedCorpus, Checksum]] = {}
         saved, switches = saved_identity or {}, config.document_switches
         self._switched_on = ", ".join(key for key in switches if switches[key])
         eod = self._eod(saved.get("eod"))
@@ -142,13 +141,13 @@ class MegatronLoader(Loader):
         return Mixture(kept, kept_weights, self._config.mid_level_dataset_surplus, rules, self._cache)
 
     def _part(self, prefix: str, phase: Phase, rules: SampleRules) -> CorpusPart:
-        (corpus, survey), config = self._open(prefix), self._config
+        (corpus, checksum), config = self._open(prefix), self._config
         first, end = (round(border * len(corpus)) for border in self._share_of_sequences(phase))
         tokens = corpus.first_token(end) - corpus.first_token(first)
         extra_token = int(config.add_extra_token_to_sequence)
         keep_partial = phase == "valid" and not config.drop_last_partial_validation_sequence
         packing = Packing(first, end, tokens, rules.seq_length, None, config.seed, extra_token, keep_partial)
-        return CorpusPart(corpus, survey.digest, packing)
+        return CorpusPart(corpus, checksum.digest, packing)
 
     def _why_empty(self, corpus: IndexedCorpus, phase: Phase) -> str:
         start, end = self._share_of_sequences(phase)
@@ -161,15 +160,15 @@ class MegatronLoader(Loader):
             f"with --documents paragraphs or --documents lines: do that, or raise the share.{without}"
         )
 
-    def _open(self, prefix: str) -> tuple[IndexedCorpus, Survey]:
+    def _open(self, prefix: str) -> tuple[IndexedCorpus, Checksum]:
         if prefix not in self._opened:
             corpus = IndexedCorpus(prefix)
-            survey = corpus.survey(self._cache)
-            for token in (survey.largest_id, survey.smallest_id):
+            checksum = corpus.checksum(self._cache)
+            for token in (checksum.largest_id, checksum.smallest_id):
                 self._rules.check_id(token, corpus.prefix)
             if self._switched_on:
                 self._check_eod(corpus)
-            self._opened[prefix] = corpus, survey
+            self._opened[prefix] = corpus, checksum
         return self._opened[prefix]
 
     def _check_eod(self, corpus: IndexedCorpus) -> None:
@@ -189,8 +188,8 @@ class MegatronLoader(Loader):
     def _blend(self, phase: Phase) -> Blend:
         blend = self._config.blend(phase)
         if blend is None or not self._has(phase):
-            mend = f"Give it a share in split ({self._config.split})" if blend else f"Set {phase}_data_path"
-            raise DataError(f"This data_loader has no {phase} part. {mend}.")
+            fix = f"Give it a share in split ({self._config.split})" if blend else f"Set {phase}_data_path"
+            raise DataError(f"This data_loader has no {phase} part. {fix}.")
         return blend
 
     def _share_of_sequences(self, phase: Phase) -> tuple[float, float]:

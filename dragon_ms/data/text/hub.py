@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from dragon_ms.config.data import TextDataLoader
-from dragon_ms.config.loader.section import expand_home
-from dragon_ms.data.ingest.input_files import Format, format_of_name
-from dragon_ms.data.text.download import patiently, rate_limit_of
 from dragon_ms.errors import DataError
+from dragon_ms.files import expand_home
+from dragon_ms.files.download import patiently, rate_limit_of
+from dragon_ms.files.input_files import Format, format_of_name
 
 T = TypeVar("T")
 _ALL_FILES = {"train_files": (), "auto_discover_train_files": True}

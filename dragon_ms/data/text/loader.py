@@ -9,11 +9,10 @@ from typing import Any
 
 from dragon_ms.config.data import TextDataLoader
 from dragon_ms.data.ingest.preprocess import write_documents
-from dragon_ms.data.loader import LEAST_VALIDATION_TOKENS, Loader, Phase
 from dragon_ms.data.megatron.indexed import IndexedCorpus
 from dragon_ms.data.megatron.indexed_writer import CorpusWriter, dtype_for
-from dragon_ms.data.samples import SampleRules, Samples, Span
-from dragon_ms.data.text.sources import Source
+from dragon_ms.data.samples import LEAST_VALIDATION_TOKENS, Loader, Phase, SampleRules, Samples, Span
+from dragon_ms.data.text.sources import TextFiles
 from dragon_ms.data.text.windows import RandomWindows, SpreadWindows, StreamWindows
 from dragon_ms.data.tokenizers import TextLoss, Tokenizer
 from dragon_ms.errors import ConfigError, DataError
@@ -30,7 +29,7 @@ class TextLoader(Loader):
     def __init__(
         self,
         settings: TextDataLoader,
-        source: Source,
+        source: TextFiles,
         tokenizer: Tokenizer,
         rules: SampleRules,
         seed: int,
@@ -58,17 +57,17 @@ class TextLoader(Loader):
         self._tokens_of_train_files = tally["train_tokens"]
         self._dropped, self._loss = tally.get("dropped"), TextLoss(**tally.get("loss", {}))
         self._loss.check(source.name, most_loss)
-        survey = self.corpus.survey(cache)
-        rules.check_id(survey.largest_id, source.name)
-        self._digest = survey.digest
+        checksum = self.corpus.checksum(cache)
+        rules.check_id(checksum.largest_id, source.name)
+        self._digest = checksum.digest
 
     def samples(self, phase: Phase) -> Samples:
         if phase == "train":
             return RandomWindows(self._train_span(), self._rules, self._seed, self._one_length())
         samples = self.validation(False, LEAST_VALIDATION_TOKENS) if phase == "valid" else None
         if samples is None:
-            mend = "Lower train_split_ratio." if phase == "valid" else "Text has only the phases train and valid."
-            raise DataError(f"{self._source.name} has no {phase} part. {mend}")
+            fix = "Lower train_split_ratio." if phase == "valid" else "Text has only the phases train and valid."
+            raise DataError(f"{self._source.name} has no {phase} part. {fix}")
         return samples
 
     def streams(self, length: int, rows: int) -> Samples:
@@ -159,12 +158,12 @@ class TextLoader(Loader):
 def _entry_of_run(cache: Cache, key: list[Any], saved_identity: Mapping[str, Any] | None) -> Path | None:
     """The tokens that a stored run began on, where the first version of the readers made them."""
     if saved_identity and (entry := cache.find("corpora", key)):
-        digest = IndexedCorpus(entry / "corpus").survey(cache).digest
+        digest = IndexedCorpus(entry / "corpus").checksum(cache).digest
         return entry if saved_identity.get("corpus contents") == [digest] else None
     return None
 
 
-def _tokenise(source: Source, tokenizer: Tokenizer, most_loss: float, folder: Path) -> None:
+def _tokenise(source: TextFiles, tokenizer: Tokenizer, most_loss: float, folder: Path) -> None:
     dtype = "uint8" if tokenizer.kind == "byte" and source.rules.eod is None else dtype_for(tokenizer.vocab_size)
     with CorpusWriter(folder / "corpus", dtype) as writer:
         train = write_documents(writer, source.chunks(), source.rules, tokenizer, max_text_loss=most_loss)

@@ -9,15 +9,14 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from dragon_ms.config.credentials import is_redacted, redacted
 from dragon_ms.config.data import TextDataLoader
 from dragon_ms.data.ingest.documents import Chunk, DocumentRules, read_chunks, read_texts
-from dragon_ms.data.ingest.input_files import format_of_name, list_files
 from dragon_ms.data.ingest.records import ReadOptions
-from dragon_ms.data.text.download import download
 from dragon_ms.data.text.hub import Repository, with_preset
 from dragon_ms.errors import DataError
 from dragon_ms.files.cache import Cache, file_stamp
+from dragon_ms.files.download import download, is_redacted, redacted
+from dragon_ms.files.input_files import format_of_name, list_files
 
 SHAKESPEARE_FILE = "tinyshakespeare.txt"
 SHAKESPEARE_URL = "https://raw.githubusercontent.com/karpathy/char-rnn/master/data/tinyshakespeare/input.txt"
@@ -26,7 +25,7 @@ _QUICK_DIGEST_BYTES = 1 << 26
 
 
 @dataclass(frozen=True)
-class Source:
+class TextFiles:
     name: str
     contents_key: Any
     """Changes whenever the files do."""
@@ -59,7 +58,7 @@ class Source:
         return read_texts(itertools.chain(self.chunks(), self.chunks(validation=True)), self.rules)
 
 
-def open_source(settings: TextDataLoader, cache: Cache) -> Source:
+def open_text_files(settings: TextDataLoader, cache: Cache) -> TextFiles:
     if settings.source == "python_docs":
         return _of_files("python_docs", [_python_docs(cache)])
     if settings.source == "shakespeare":
@@ -67,8 +66,8 @@ def open_source(settings: TextDataLoader, cache: Cache) -> Source:
     return _local_text(settings) if settings.source == "local_text" else _hub(with_preset(settings))
 
 
-def _of_files(name: str, files: list[Path]) -> Source:
-    return Source(name, _contents_key(files), lambda: files)
+def _of_files(name: str, files: list[Path]) -> TextFiles:
+    return TextFiles(name, _contents_key(files), lambda: files)
 
 
 def _contents_key(files: list[Path]) -> list[Any]:
@@ -80,7 +79,7 @@ def _contents_key(files: list[Path]) -> list[Any]:
         raise DataError(f"Cannot read {error.filename}: {error.strerror}.") from error
 
 
-def _local_text(settings: TextDataLoader) -> Source:
+def _local_text(settings: TextDataLoader) -> TextFiles:
     file_format = settings.format or "text"
     files = list_files([str(settings.path)], file_format)
     if settings.format is None:
@@ -90,7 +89,9 @@ def _local_text(settings: TextDataLoader) -> Source:
         excluded = {file.resolve() for file in held_out}
         if not (files := [file for file in files if file.resolve() not in excluded]):
             raise DataError(f"validation_files holds all of {settings.path}, so nothing is left to train on.")
-        source = Source(source.name, [_contents_key(files), _contents_key(held_out)], lambda: files, lambda: held_out)
+        source = TextFiles(
+            source.name, [_contents_key(files), _contents_key(held_out)], lambda: files, lambda: held_out
+        )
     options = ReadOptions(file_format, settings.documents, settings.encoding, settings.normalize_newlines)
     source = replace(source, options=options, max_records=settings.max_records)
     if file_format != "text":
@@ -115,7 +116,7 @@ def _total_size(files: list[Path]) -> int:
     return sum(file.stat().st_size for file in files)
 
 
-def _hub(settings: TextDataLoader) -> Source:
+def _hub(settings: TextDataLoader) -> TextFiles:
     repository = Repository(settings)
     key: list[Any]
     if repository.folder:
@@ -124,7 +125,7 @@ def _hub(settings: TextDataLoader) -> Source:
         key = [settings.repo_id, settings.revision, settings.train_files, settings.validation_files]
         if repository.discovers != (settings.train_files == ()):  # an empty list means discovery unless marked
             key.append(repository.discovers)
-    return Source(
+    return TextFiles(
         name=str(settings.repo_id),
         contents_key=key,
         train_files=repository.train_files,

@@ -5,15 +5,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from dragon_ms.config.loader.section import expand_home
 from dragon_ms.data.tokenizers import pretrained
 from dragon_ms.data.tokenizers.base import DESCRIPTOR_FILE, ROLES, SpecialIds, SubwordTokenizer, Tokenizer
-from dragon_ms.data.tokenizers.byte import ByteTokenizer
-from dragon_ms.data.tokenizers.char import CharTokenizer
 from dragon_ms.data.tokenizers.hugging_face import HuggingFaceTokenizer
-from dragon_ms.data.tokenizers.pretokenized import PretokenizedTokenizer
 from dragon_ms.data.tokenizers.sentence_piece import SentencePieceTokenizer
+from dragon_ms.data.tokenizers.simple import ByteTokenizer, CharTokenizer, PretokenizedTokenizer
 from dragon_ms.errors import DataError
+from dragon_ms.files import expand_home
 from dragon_ms.files.kinds import JSON, SENTENCEPIECE, kind_of
 
 _CLASSES: tuple[type[Tokenizer], ...] = (

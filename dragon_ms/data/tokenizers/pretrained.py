@@ -14,12 +14,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from dragon_ms.data.ingest.input_files import read_text
-from dragon_ms.data.text.download import patiently
 from dragon_ms.data.tokenizers.base import ROLES, SpecialIds, Tokenizer
 from dragon_ms.data.tokenizers.hugging_face import HuggingFaceTokenizer
 from dragon_ms.data.tokenizers.sentence_piece import SentencePieceTokenizer
 from dragon_ms.errors import DataError
+from dragon_ms.files.download import patiently
+from dragon_ms.files.input_files import read_text
 
 CONFIG_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "config.json")
 SENTENCEPIECE_FILES = ("tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "spm.model")
@@ -165,7 +165,7 @@ def _read(file: Path) -> dict[str, Any]:
     try:
         return dict(json.loads(file.read_bytes())) if file.is_file() else {}
     except (ValueError, TypeError) as error:
-        raise DataError(f"{file} is not a JSON object ({error}). Mend it, or fetch it again.") from error
+        raise DataError(f"{file} is not a JSON object ({error}). Fix it, or fetch it again.") from error
 
 
 def _transformers() -> Any:

@@ -12,7 +12,7 @@ from dragon_ms.config import Config, parse_model_settings
 from dragon_ms.config.model.low_bit import inherited_quant
 from dragon_ms.config.tokenizer import TokenizerSettings
 from dragon_ms.data import Tokenizer, load_tokenizer
-from dragon_ms.data.tokenizers.vocabulary import is_copy_of
+from dragon_ms.data.vocabulary import is_copy_of
 from dragon_ms.errors import ConfigError, DataError
 from dragon_ms.train.setup.transfer import check_backbone, same_vocabulary
 

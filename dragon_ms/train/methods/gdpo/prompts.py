@@ -12,10 +12,10 @@ import numpy as np
 from dragon_ms.config import Config
 from dragon_ms.config.data import TokenizerSettings
 from dragon_ms.data import Samples, Tokenizer, TrainBatches, TrainingData, build_tokenizer, open_validation, read_text
-from dragon_ms.data.ingest.input_files import format_of_name
 from dragon_ms.data.samples import PADDING, CorpusShare, SampleRules
 from dragon_ms.errors import DataError
 from dragon_ms.files.cache import digest
+from dragon_ms.files.input_files import format_of_name
 
 
 class Prompt(NamedTuple):

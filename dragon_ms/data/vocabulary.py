@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dragon_ms.config.data import TokenizerSettings
-from dragon_ms.data.text.sources import Source
+from dragon_ms.data.text.sources import TextFiles
 from dragon_ms.data.tokenizers import (
     ByteTokenizer,
     CharTokenizer,
@@ -24,7 +24,7 @@ from dragon_ms.data.tokenizers.loading import find_vocabulary, reading
 from dragon_ms.data.tokenizers.pretrained import SENTENCEPIECE_FILES, is_hub_id
 from dragon_ms.errors import ConfigError, DataError
 from dragon_ms.files.cache import Cache
-from dragon_ms.files.durable import publish, sync_tree
+from dragon_ms.files.durable import write_whole
 
 _PLACED_FILES = {"char": "vocab.json", "bpe": "tokenizer.rustbpe.json"}
 
@@ -41,7 +41,10 @@ def build_tokenizer(settings: TokenizerSettings, vocab_size: int | None = None) 
 
 
 def open_vocabulary(
-    settings: TokenizerSettings, vocab_size: int | None = None, source: Source | None = None, cache: Cache | None = None
+    settings: TokenizerSettings,
+    vocab_size: int | None = None,
+    source: TextFiles | None = None,
+    cache: Cache | None = None,
 ) -> Vocabulary:
     """The same, where a vocabulary without a file may be fitted to `source`."""
     if settings.type == "byte":
@@ -95,16 +98,14 @@ def fit_tokenizer(settings: TokenizerSettings, texts: Iterable[str]) -> Tokenize
 def store_vocabulary(tokenizer: Tokenizer, path: Path) -> None:
     """Writes the vocabulary file if `path` is named like one, and otherwise a tokenizer folder. Neither is left cut."""
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(".partial", ".", path.parent) as name:
-            tokenizer.save(draft := Path(name))
-            sync_tree(draft)
+        with tempfile.TemporaryDirectory() as name:
+            tokenizer.save(saved := Path(name))
+            files = sorted(saved.iterdir(), key=lambda file: file.name == DESCRIPTOR_FILE)  # it names the others
+            targets = {file: path / file.name for file in files}
             if path.suffix.lower() in (".json", ".model") and tokenizer.vocabulary_file:
-                publish(draft / tokenizer.vocabulary_file, path)
-            else:
-                path.mkdir(exist_ok=True)
-                for file in sorted(draft.iterdir(), key=lambda file: file.name != tokenizer.vocabulary_file):
-                    publish(file, path / file.name)
+                targets = {saved / tokenizer.vocabulary_file: path}
+            for file, target in targets.items():
+                write_whole(target, file.read_bytes())
     except OSError as error:
         raise DataError(f"Cannot write the vocabulary to {path}: {error.strerror}.") from error
 
@@ -133,10 +134,10 @@ def check_compatible(train: Tokenizer, valid: Tokenizer) -> None:
         reason = f"the same ids stand for different symbols (tokenizer={train.kind})"
     else:
         return
-    mend = "Set tokenizer.vocab_path to an absolute path, so that both datasets share one vocabulary."
+    fix = "Set tokenizer.vocab_path to an absolute path, so that both datasets share one vocabulary."
     if train.kind != valid.kind:
-        mend = "Add a tokenizer section that names the tokenizer that made the training corpus."
-    raise DataError(f"validation dataset tokenizer is incompatible with the training tokenizer: {reason}\n{mend}")
+        fix = "Add a tokenizer section that names the tokenizer that made the training corpus."
+    raise DataError(f"validation dataset tokenizer is incompatible with the training tokenizer: {reason}\n{fix}")
 
 
 def _vocabulary_path(settings: TokenizerSettings, cache: Cache) -> Path | None:

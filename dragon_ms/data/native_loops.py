@@ -1,10 +1,28 @@
-"""The sequential loops that build Megatron's indices: in C++ where the native library is built, else in Python."""
+"""The data path's C++ loops, such as those that build Megatron's indices. Each has a twin in Python."""
 
 import ctypes
+import functools
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
-from dragon_ms.data.megatron.native_calls import native_function
+from dragon_ms.native import load_library
+
+_Address = ctypes.c_char * 0  # several times quicker to make than an array's own `ctypes`
+
+
+@functools.cache
+def native_function(name: str) -> Callable[..., int] | None:
+    """The function, if it is built. It takes writable, contiguous arrays as addresses, and integers as int64."""
+    function = getattr(load_library(), name, None)
+    return function and (lambda *values: function(*map(_as_argument, values)))
+
+
+def _as_argument(value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        return _Address.from_buffer(value)  # type: ignore[arg-type]
+    return ctypes.c_int64(int(value)) if isinstance(value, (int, np.integer)) else value
 
 
 class Shuffler:

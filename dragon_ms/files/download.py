@@ -1,5 +1,6 @@
-"""Downloads that wait when a server asks them to."""
+"""Downloads that wait when a server asks them to. A URL may hold a secret, so it stays out of files and logs."""
 
+import hashlib
 import logging
 import re
 import time
@@ -7,7 +8,6 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TypeVar
 
-from dragon_ms.config.credentials import redacted
 from dragon_ms.errors import DataError
 
 logger = logging.getLogger(__name__)
@@ -15,6 +15,8 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 _ATTEMPTS = 8
 _LONGEST_WAIT = 900  # seconds; the Hub counts requests in windows of five minutes
+_ORIGIN = re.compile(r"(https?://)(?:[^/?#]*@)?((?:[\w.-]+|\[[\da-f:]+\])(?::\d+)?)(?=[/?#]|$)", re.IGNORECASE)
+_REDACTED = re.compile(r"(https?://[^/?#@]+/)?#sha256=[\da-f]{32}", re.IGNORECASE)
 
 
 def patiently(request: Callable[[], T]) -> T:
@@ -73,3 +75,18 @@ def _asked_wait(headers: Mapping[str, str], default: float) -> float:
     except InvalidHeader:
         reset = re.search(r"\bt=(\d+)", headers.get("RateLimit", ""))
         return int(reset[1]) if reset else default
+
+
+def redacted(url: str) -> str:
+    """The host, and a digest of the address. That leaves out the login, or a password could be guessed from it."""
+    if is_redacted(url):
+        return url
+    origin = _ORIGIN.match(url)
+    host, rest = (f"{origin[1]}{origin[2]}/", url[origin.end() :]) if origin else ("", url)
+    digest = hashlib.sha256((host + rest).encode(errors="replace")).hexdigest()[:32]
+    # Before a later @, what looks like the host may be the start of a login with a slash in it.
+    return f"{'' if '@' in rest else host}#sha256={digest}"
+
+
+def is_redacted(url: str) -> bool:
+    return bool(_REDACTED.fullmatch(url))

@@ -12,8 +12,8 @@ from typing import IO, Any, Literal
 
 from xopen import xopen
 
-from dragon_ms.config.loader.section import expand_home
 from dragon_ms.errors import DataError
+from dragon_ms.files import expand_home
 from dragon_ms.files.kinds import COMPRESSED, HTML, JSON, kind_of_bytes
 
 logger = logging.getLogger(__name__)
