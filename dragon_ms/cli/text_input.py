@@ -35,6 +35,7 @@ def add_input_arguments(parser: argparse.ArgumentParser, *, required: bool) -> N
     )
     add("--encoding", type=encoding, help="of files without a byte-order mark (default: UTF-8)")
     add("--normalize-newlines", action="store_true", help="turn CRLF and CR into LF")
+    add("--quoting", action=argparse.BooleanOptionalAction, help="whether quotes enclose a table's cells, or are text")
     add("--skip-bad", action="store_true", help="leave out broken records instead of stopping at the first")
     add(
         "--max-text-loss",
@@ -54,7 +55,7 @@ def read_input_arguments(args: argparse.Namespace) -> tuple[list[Path], "ReadOpt
     from dragon_ms.data.ingest.records import ReadOptions
     from dragon_ms.files.input_files import list_files
 
-    options = ReadOptions(args.format, args.documents, args.encoding, args.normalize_newlines)
+    options = ReadOptions(args.format, args.documents, args.encoding, args.normalize_newlines, args.quoting)
     rules = DocumentRules(tuple(args.json_keys), args.field_separator, skip_bad=args.skip_bad)
     return list_files(args.input, args.format), options, rules
 
@@ -71,5 +72,7 @@ def noting_unused_flags(chunks: Iterable["Chunk"], args: argparse.Namespace) -> 
         yield chunk
     if has_keys and formats == {"text"}:
         raise DragonError("--json-keys needs records, but the input is plain text; remove it, or see --format")
+    if args.quoting is not None and "csv" not in formats:
+        raise DragonError("--quoting and --no-quoting are for CSV and TSV; remove the flag, or see --format")
     if args.documents == "paragraphs" and "text" not in formats:
         raise DragonError("--documents cuts plain text, but here each record is a document; remove it")

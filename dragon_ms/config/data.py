@@ -112,6 +112,8 @@ class TextDataLoader(LoaderSettings):
     """Encoding of files without a byte-order mark. Unset: UTF-8, or UTF-16 where that is plain to see."""
     normalize_newlines: bool = False
     """Turns CRLF and CR into LF."""
+    quoting: bool | None = None
+    """Format `csv`: whether quotes enclose cells; false makes them text. Unset: true in CSV, and as a TSV shows."""
     url: str | None = Field(default=None, repr=False)
     """`shakespeare`: where to download it from. A run stores only its host and a digest."""
     cache_dir: OptionalPath = None
@@ -178,6 +180,8 @@ class TextDataLoader(LoaderSettings):
             yield "field_separator"
         if self.train_files:
             yield "auto_discover_train_files"
+        if self.format != "csv" and (self.format or self.source != "poetry_foundation"):
+            yield "quoting"
         if self.format == "parquet":
             yield "encoding"
 

@@ -95,6 +95,8 @@ class Span(NamedTuple):
     """Of the whole corpus."""
     start: int
     tokens: np.ndarray
+    byte_offsets: np.ndarray
+    """Where each document of the whole corpus begins."""
 
     @property
     def end(self) -> int:

@@ -111,6 +111,8 @@ def test_a_space_after_each_separator_is_not_text(preprocess, tmp_path):
         ['"Hello."', '"Yes," he said.', '5" nails', '"never closed'],
         ['"Hello."', "plain"],
         ['5" nails', '"a ""b"" c"'],
+        ['"""Docstring."""', '"Quoted line"'],
+        ["well, then", '"Hello, you."'],
     ],
 )
 @pytest.mark.parametrize("flags", [(), ("--format", "csv")])
@@ -125,6 +127,29 @@ def test_a_spreadsheets_tsv_is_unquoted_however_late_its_first_quote(late, prepr
     csv.writer(file, "excel-tab").writerows([("id", "text"), *enumerate(texts)])
     preprocess("a.tsv", file.getvalue())
     assert documents_in(tmp_path) == texts
+
+
+@pytest.mark.parametrize(
+    ("contents", "line", "plain", "quoted"),
+    [
+        ('id\ttext\tscore\n1\t"go\t3\n2\tfar\n3\toff"\t4', 2, ['"go', "far", 'off"'], ["go\t3\n2\tfar\n3\toff"]),
+        ('id\ttext\n1\ta\n2\t"""Doc."""', 3, ["a", '"""Doc."""'], ["a", '"Doc."']),
+        ('text\n"a\nb"\nc', 2, ['"a', 'b"', "c"], ["a\nb", "c"]),
+        ('id\ttext\n1\t"a, b"', 2, ['"a, b"'], ["a, b"]),
+        (
+            'text\n"a ""b"""\n' + "c\n" * 1500 + '"d"',
+            1503,
+            ['"a ""b"""', *"c" * 1500, '"d"'],
+            ['a "b"', *"c" * 1500, "d"],
+        ),
+    ],
+    ids=["short row", "docstring", "one column", "comma", "late"],
+)
+def test_a_tsv_that_reads_both_ways_needs_a_flag(contents, line, plain, quoted, preprocess, tmp_path):
+    outcome = preprocess("a.tsv", contents, "--skip-bad")
+    assert outcome.status == 2 and f"a.tsv, line {line}: the quotes" in outcome.err and "--no-quoting" in outcome.err
+    for flag, documents in [("--no-quoting", plain), ("--quoting", quoted)]:
+        assert preprocess("a.tsv", contents, flag).status == 0 and documents_in(tmp_path) == documents
 
 
 def test_an_open_quote_costs_one_row_under_skip_bad(preprocess, tmp_path):

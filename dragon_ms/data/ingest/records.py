@@ -29,6 +29,8 @@ class ReadOptions:
     documents: Literal["files", "lines", "paragraphs"] = "files"
     encoding: str | None = None
     normalize_newlines: bool = False
+    quoting: bool | None = None
+    """Whether a table has CSV's quoting. Unset: what the file shows."""
 
 
 class InputRecord(NamedTuple):
@@ -71,7 +73,7 @@ def read_records(file: InputFile, options: ReadOptions, fields: Sequence[str]) -
     keeps_line_ends = file_format == "csv" or (file_format == "text" and options.documents == "files")
     text = file.text("" if keeps_line_ends and not options.normalize_newlines else None)
     if file_format == "csv":
-        return itertools.starmap(InputRecord, table_rows(file.path, text, fields))
+        return itertools.starmap(InputRecord, table_rows(file.path, text, fields, options.quoting))
     if file_format == "jsonl":
         return _json_values(file, text) if _is_json_document(file) else _lines(text)
     if options.documents == "files":

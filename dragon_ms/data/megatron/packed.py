@@ -136,7 +136,8 @@ class PackedSamples(Samples):
         index = build() if is_quick else cache.arrays("samples", [corpus_digest, asdict(packing)], build)
         self.packed = PackedCorpus(corpus, rules.seq_length + packing.extra_token, **index)
         self._gatherer, start = Gatherer([self.packed], rules), corpus.first_token(packing.first_sequence)
-        self._span = Span(str(corpus.prefix), corpus_digest, start, corpus.tokens[start : start + packing.tokens])
+        tokens = corpus.tokens[start : start + packing.tokens]
+        self._span = Span(str(corpus.prefix), corpus_digest, start, tokens, corpus.byte_offsets)
 
     def tokens(self, numbers: np.ndarray) -> np.ndarray:
         return self._gatherer.rows(np.zeros_like(numbers), numbers)

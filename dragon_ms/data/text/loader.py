@@ -21,7 +21,7 @@ from dragon_ms.files.cache import Cache
 logger = logging.getLogger(__name__)
 
 DEFAULT_TRAIN_SHARE = 0.9
-_READER_VERSION = 2  # rises whenever the same files give other tokens
+_READER_VERSION = 3  # rises whenever the same files give other tokens
 _TALLY_FILE = "split.json"
 
 
@@ -50,7 +50,9 @@ class TextLoader(Loader):
         cache = Cache(settings.cache_dir)
         key, most_loss = [source.key, tokenizer.identity], 1.0 if saved_identity else settings.max_text_loss
         entry = _entry_of_run(cache, key, saved_identity) or cache.entry(
-            "corpora", [*key, _READER_VERSION], lambda folder: _tokenise(source, tokenizer, most_loss, folder)
+            "corpora",
+            [*key, source.options.quoting, _READER_VERSION],
+            lambda folder: _tokenise(source, tokenizer, most_loss, folder),
         )
         self.corpus = IndexedCorpus(entry / "corpus")
         tally = json.loads((entry / _TALLY_FILE).read_text())
@@ -98,7 +100,7 @@ class TextLoader(Loader):
             start = self._train_tokens()
         else:
             start, default_tokens = 0, len(tokens)
-        span = Span(source.name, self._digest, start, tokens[start:])
+        span = Span(source.name, self._digest, start, tokens[start:], self.corpus.byte_offsets)
         if source.validation_files:  # other files, so they may well repeat the training text
             span = span._replace(name=f"the validation_files of {source.name}", digest=f"{self._digest} validation")
         if len(span.tokens) >= 2:
@@ -132,7 +134,7 @@ class TextLoader(Loader):
                 f"The corpus {self._source.name} is too short: it has {count:,} tokens, and seq_length {window - 1} "
                 f"needs at least {needed:,}. Add text, or lower model.model_config.seq_length."
             )
-        return Span(self._source.name, self._digest, 0, tokens[: self._train_tokens()])
+        return Span(self._source.name, self._digest, 0, tokens[: self._train_tokens()], self.corpus.byte_offsets)
 
     def _train_tokens(self) -> int:
         corpus, window = self.corpus, self._rules.seq_length + 1

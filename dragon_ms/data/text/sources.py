@@ -41,7 +41,9 @@ class TextFiles:
 
     @property
     def key(self) -> list[Any]:
-        return [self.contents_key, asdict(self.options), asdict(self.rules), self.max_records]
+        """Without `quoting`, which the keys of stored runs' entries lack."""
+        options = {name: value for name, value in asdict(self.options).items() if name != "quoting"}
+        return [self.contents_key, options, asdict(self.rules), self.max_records]
 
     def chunks(self, validation: bool = False) -> Iterator[Chunk]:
         files = (self.validation_files or list)() if validation else self.train_files()
@@ -92,7 +94,9 @@ def _local_text(settings: TextDataLoader) -> TextFiles:
         source = TextFiles(
             source.name, [_contents_key(files), _contents_key(held_out)], lambda: files, lambda: held_out
         )
-    options = ReadOptions(file_format, settings.documents, settings.encoding, settings.normalize_newlines)
+    options = ReadOptions(
+        file_format, settings.documents, settings.encoding, settings.normalize_newlines, settings.quoting
+    )
     source = replace(source, options=options, max_records=settings.max_records)
     if file_format != "text":
         return replace(source, rules=_record_rules(settings))
@@ -130,7 +134,9 @@ def _hub(settings: TextDataLoader) -> TextFiles:
         contents_key=key,
         train_files=repository.train_files,
         validation_files=repository.validation_files if settings.validation_files else None,
-        options=ReadOptions(repository.format, "lines", settings.encoding, settings.normalize_newlines),
+        options=ReadOptions(
+            repository.format, "lines", settings.encoding, settings.normalize_newlines, settings.quoting
+        ),
         rules=_record_rules(settings),
         max_records=settings.max_records,
         in_both=tuple(
