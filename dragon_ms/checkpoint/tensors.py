@@ -13,6 +13,8 @@ from dragon_ms.errors import CheckpointError
 Shape = tuple[int, ...]
 Box = tuple[slice, ...]
 """A rectangular part of a tensor: one slice without a stride for each leading axis."""
+Reader = Callable[[str, Box], np.ndarray]
+"""Gives a part of the whole tensor of that name."""
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 

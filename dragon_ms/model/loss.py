@@ -1,6 +1,7 @@
 """The model as training sees it."""
 
 from itertools import accumulate, pairwise
+from typing import Any
 
 import mindspore as ms
 from mindspore import Tensor, nn, ops
@@ -42,3 +43,22 @@ class LanguageLoss(nn.Cell):
         if densities:
             density = ops.stop_gradient(densities[0] if len(densities) == 1 else ops.addn(densities) / len(densities))
         return self.model.head(z, labels, loss_weights), density, ops.stop_gradient(next_state)
+
+
+class WithoutDropout(nn.Cell):
+    """A loss for evaluation. It takes no keys, since the partitioner needs every input of a graph to be a tensor."""
+
+    def __init__(self, loss: nn.Cell) -> None:
+        super().__init__(auto_prefix=False)
+        self.loss = loss
+
+    def construct(
+        self,
+        input_ids: Tensor,
+        labels: Tensor,
+        loss_weights: Tensor,
+        position_ids: Tensor,
+        resets: Tensor,
+        *state: Tensor,
+    ) -> Any:
+        return self.loss(input_ids, labels, loss_weights, position_ids, resets, None, *state)

@@ -75,7 +75,7 @@ def compile_stage(config: Config, rank: int, partitioned: bool, kernels: bool, d
     from mindspore import nn
 
     from dragon_ms.ops.backends.ascend.autotune import Untried
-    from dragon_ms.train.step.train_step import step_class
+    from dragon_ms.train.step.train_step import TrainStep
 
     nn.Cell.init_parameters_data = lambda *_, **__: {}  # the weights get no memory
     groups: dict[str, list[int]] = {}
@@ -94,7 +94,7 @@ def compile_stage(config: Config, rank: int, partitioned: bool, kernels: bool, d
         return name
 
     world = World(rank, layout.size, create_group=create_group, partitioned=partitioned)
-    step = step_class(world)(config, config.training_model_settings, world, backend)
+    step = TrainStep(config, config.training_model_settings, world, backend)
     runs = step.compile()
     files = sorted(dumps.rglob("*_validate_*.ir"), key=lambda file: file.stem.rpartition("_")[2])[-len(runs) :]
     graphs = [read_graph(file.read_text(errors="replace")) for file in files]

@@ -32,14 +32,14 @@ def compile_step(config):
     runtime.configure(config.context)
     import mindspore as ms
 
-    from dragon_ms.train.step.train_step import step_class
+    from dragon_ms.train.step.train_step import TrainStep
 
     def on_host(fill, shape, dtype):
         return ms.Tensor(np.full(shape, fill), dtype)
 
     with parallel.join(config) as world:
         with patch.multiple(ms.ops, ones=partial(on_host, 1), zeros=partial(on_host, 0)):  # these would launch at once
-            step = step_class(world)(config, config.training_model_settings, world)
+            step = TrainStep(config, config.training_model_settings, world)
         step.sink()
         with patch.object(ms.nn.Cell, "init_parameters_data", return_value={}):  # no weights are loaded
             step.compile()

@@ -30,7 +30,7 @@ def pass_through_the_queue():
     return shapes, rows
 
 
-def test_pieces_leave_the_queue_once_and_in_order(tmp_path):
+def test_micro_batches_leave_the_queue_once_and_in_order(tmp_path):
     ((shapes, rows),) = run_together([Task("the queue", pass_through_the_queue, tmp_path / "log")])
     assert shapes == [[2], [1]]
     assert rows == [[[1, 1], [0.5]], [[2, 2], [1.0]], [[3, 3], [1.5]]]
@@ -52,7 +52,7 @@ def compile_sunk(config, rank):
     from mindspore.train.dataset_helper import _DataWrapper, _get_types_and_shapes
 
     from dragon_ms.parallel.cpu_cluster.front_end import compile_only
-    from dragon_ms.train.step.parallel_steps import PartitionedStep
+    from dragon_ms.train.step.train_step import TrainStep
 
     def connect(graph, dataset):
         types, shapes = _get_types_and_shapes(dataset)
@@ -60,7 +60,7 @@ def compile_sunk(config, rank):
 
     ms.DatasetHelper, ms.connect_network_with_dataset = lambda dataset, **_: dataset, connect
     compile_only(rank, 8, {})
-    step = PartitionedStep(config, config.model_settings, World(rank, 8, partitioned=True))
+    step = TrainStep(config, config.model_settings, World(rank, 8, partitioned=True))
     step.sink()
     step.compile()
 

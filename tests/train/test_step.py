@@ -5,7 +5,6 @@ import pytest
 
 from dragon_ms.config.training.optimization import LossScale
 from dragon_ms.model.weights import weight_specs
-from dragon_ms.train.optim.loss_scale import LossScaler
 from tests.model.test_golden import EXPECTED, PATHWAY, pathway_weights
 from tests.train.tiny import batch_of, make_step, reader, snapshot, tiny_config
 
@@ -73,8 +72,8 @@ def test_clipping_uses_the_norm_of_all_gradients_together(steps):
     assert clipped == pytest.approx(CLIP, rel=1e-4)
 
 
-def test_only_a_step_of_several_pieces_has_gradient_buffers(steps):
-    buffers = {name: hasattr(step._graph, "grad_sums") for name, step in steps.items()}
+def test_only_a_step_of_several_calls_has_gradient_buffers(steps):
+    buffers = {name: step._executor.gradients.accumulate is not None for name, step in steps.items()}
     assert buffers == {"whole": False, "accumulated": True}
 
 
@@ -127,6 +126,8 @@ def test_weight_decay_spares_gains_biases_and_rates(steps, memory, spared):
 
 
 def test_a_dynamic_loss_scale_falls_on_overflow_and_rises_after_a_clean_window():
+    from dragon_ms.train.optim.optimizer import LossScaler
+
     scaler, values = LossScaler(LossScale(loss_scale_value=4, scale_window=2)), []
     for overflowed in (True, True, True, False, False, False, True, False, False):
         scaler.update(overflowed)

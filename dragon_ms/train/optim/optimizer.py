@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import mindspore as ms
 import numpy as np
@@ -9,33 +10,67 @@ from mindspore import Parameter, ParameterTuple, Tensor, nn, ops
 
 from dragon_ms.checkpoint import Box
 from dragon_ms.config import Config
+from dragon_ms.config.training.optimization import LossScale
 from dragon_ms.model.language_model import LanguageModel
 from dragon_ms.model.weights import weight_specs
 from dragon_ms.ops.common.adamw import AdamwSpec
 from dragon_ms.ops.common.sum_of_squares import SumOfSquaresSpec
-from dragon_ms.ops.common.sum_of_squares.plain import PlainSumOfSquares
 from dragon_ms.train.optim.muon import Momentum, matrix_shape, muon_targets, muon_update
 from dragon_ms.train.optim.rates import Rates
 
-RATE, WEIGHT_DECAY, GRAD_SCALE = 0, 4, 7  # places among the adamw operator's eight scalars
 _CLIP_EPS = 1e-6  # MindFormers' value
 
-NO_UPDATE = np.array([0, 0, 0, 1, 0, 1, 1, 0], np.float32)
-"""Scalars that leave weights and moments alone: the gradient is not complete yet."""
+
+class Scalars(NamedTuple):
+    """The vector that the adamw operator takes. The defaults leave weights and moments alone."""
+
+    rate: float = 0
+    beta1: float = 0
+    beta2: float = 0
+    eps: float = 1
+    weight_decay: float = 0
+    first_bias: float = 1  # 1 - beta1 ** update
+    second_bias: float = 1
+    grad_scale: float = 0  # 0 skips the update
+
+
+_ONES = Scalars(*[1] * len(Scalars._fields))
+
+
+class LossScaler:
+    """A dynamic scale falls after an overflow, though not below 1, and rises after a window without one.
+
+    It stays on the host: the scale is a factor on the loss weights, and the step divides by their sum.
+    """
+
+    def __init__(self, settings: LossScale) -> None:
+        self._settings = settings
+        self.value = settings.loss_scale_value
+        self.clean_steps = 0
+
+    def update(self, overflowed: bool) -> None:
+        if not self._settings.dynamic:
+            return
+        self.clean_steps = 0 if overflowed else self.clean_steps + 1
+        if overflowed:
+            self.value = max(self.value / self._settings.scale_factor, 1.0)
+        elif self.clean_steps >= self._settings.scale_window:
+            self.value, self.clean_steps = self.value * self._settings.scale_factor, 0
+
+    def restore(self, value: float, clean_steps: int) -> None:
+        if self._settings.dynamic:
+            self.value, self.clean_steps = value, clean_steps
 
 
 class GlobalNorm(nn.Cell):
     """The Euclidean norm [1] of all gradients together."""
 
-    def __init__(self, sum_of_squares: nn.Cell | None = None) -> None:
+    def __init__(self, sum_of_squares: nn.Cell) -> None:
         super().__init__(auto_prefix=False)
-        self.sum_of_squares = PlainSumOfSquares(SumOfSquaresSpec()) if sum_of_squares is None else sum_of_squares
-
-    def squares(self, grads: tuple[Tensor, ...]) -> Tensor:
-        return ops.concat([self.sum_of_squares(grad) for grad in grads])
+        self.sum_of_squares = sum_of_squares
 
     def construct(self, grads: tuple[Tensor, ...]) -> Tensor:
-        return ops.sqrt(self.squares(grads).sum(keepdims=True))
+        return ops.sqrt(ops.concat([self.sum_of_squares(grad) for grad in grads]).sum(keepdims=True))
 
 
 class WholeWeights:
@@ -52,10 +87,12 @@ class Optimizer(nn.Cell):
     """Updates `weights` in place from gradients that are sums over tokens, and returns the norm of their mean.
 
     An update is `prepare`, the graph, and `finish` unless the norm is not finite. The mean, the clip and the skip
-    fold into one factor that is applied as each gradient is read.
+    fold into one factor that is applied as each gradient is read. `norm` is for gradients that lie in slices.
     """
 
-    def __init__(self, model: LanguageModel, weights: Mapping[str, Parameter], config: Config) -> None:
+    def __init__(
+        self, model: LanguageModel, weights: Mapping[str, Parameter], config: Config, norm: nn.Cell | None = None
+    ) -> None:
         super().__init__(auto_prefix=False)
         self._settings, self._specs = config.optimizer, weight_specs(model.settings)
         self.names = tuple(name for name in weights if self._specs[name].trainable)
@@ -67,23 +104,31 @@ class Optimizer(nn.Cell):
         self.by_muon = tuple(name in targets for name in self.names)
         self.max_norm = config.runner_wrapper.max_grad_norm if config.runner_wrapper.use_clip_grad else None
         self.max_value = self._settings.grad_clip_value
-        self.norm, self.whole = GlobalNorm(model.backend.build(SumOfSquaresSpec())), WholeWeights()
+        self.norm = GlobalNorm(model.backend.build(SumOfSquaresSpec())) if norm is None else norm
         self.adamw, self.momentum = model.backend.build(AdamwSpec()), Momentum(self._settings.muon)
 
         self._rates = Rates(0, 0)
         self.multipliers = Parameter(self._multipliers(), "adam_multipliers", requires_grad=False)
-        slots = np.eye(8, dtype=np.float32)
-        self.scale_slot, self.other_slots = Tensor(slots[GRAD_SCALE]), Tensor(1 - slots[GRAD_SCALE])
+        # Not an input: the partitioner takes each of those for a column of the batch.
+        self.scalars = Parameter(Tensor(np.array(Scalars(), np.float32)), "adam_scalars", requires_grad=False)
+        others = np.array(_ONES._replace(grad_scale=0), np.float32)
+        self.scale_slot, self.other_slots = Tensor(1 - others), Tensor(others)
         self.zero = Tensor([0], ms.float32)
 
-    def moments(self) -> dict[str, Parameter]:
-        """By their names in a checkpoint. A weight that Muon updates has a first moment only: its momentum."""
-        first = {f"adam_m.{name}": moment for name, moment in zip(self.names, self.first_moments, strict=True)}
+    def moments(self) -> dict[str, dict[str, Parameter]]:
+        """By their prefix in a checkpoint, and by weight. Muon's weights have a first moment only: the momentum."""
         second = zip(self.names, self.second_moments, strict=True)
-        return first | {f"adam_v.{name}": moment for name, moment in second if name not in self.muon_names}
+        return {
+            "adam_m.": dict(zip(self.names, self.first_moments, strict=True)),
+            "adam_v.": {name: moment for name, moment in second if name not in self.muon_names},
+        }
 
-    def prepare(self, rates: Rates | float, update: int, total_weight: float) -> np.ndarray:
-        """The scalars of update number `update` (from 1), for a gradient of loss weights that sum to `total_weight`.
+    def hold(self) -> None:
+        """Makes the next calls leave everything alone, because the gradient is not complete yet."""
+        set_slice(self.scalars, np.array(Scalars()))
+
+    def prepare(self, rates: Rates | float, update: int, total_weight: float) -> None:
+        """Sets the scalars of update number `update` (from 1), for loss weights that sum to `total_weight`.
 
         They are made on the host: in float32, 1 - 0.999 ** 1 would keep only four digits.
         """
@@ -94,15 +139,18 @@ class Optimizer(nn.Cell):
         (beta1, beta2), eps = self._settings.betas, self._settings.eps
         scale = 1 / total_weight if 0 < total_weight < math.inf else 1  # never 0, which marks an unfinished step
         biases = 1 - beta1**update, 1 - beta2**update
-        return np.array([rates.lr, beta1, beta2, eps, rates.weight_decay, *biases, scale], np.float32)
+        set_slice(self.scalars, np.array(Scalars(rates.lr, beta1, beta2, eps, rates.weight_decay, *biases, scale)))
 
-    def construct(self, grads: tuple[Tensor, ...], scalars: Tensor) -> Tensor:
-        scale = (scalars * self.scale_slot).sum(keepdims=True)
+    def grad_scale(self) -> Tensor:
+        return (self.scalars * self.scale_slot).sum(keepdims=True)
+
+    def construct(self, grads: tuple[Tensor, ...]) -> Tensor:
+        scale = self.grad_scale()
         norm = self.norm(grads) * scale
         if self.max_norm is not None:
             scale = scale * ops.minimum(self.max_norm / (norm + _CLIP_EPS), 1.0)
         scale = ops.select(ops.isfinite(norm), scale, self.zero)
-        own = ops.unstack(self.multipliers * (scalars * self.other_slots + self.scale_slot * scale))
+        own = ops.unstack(self.multipliers * (self.scalars * self.other_slots + self.scale_slot * scale))
         for i in range(len(grads)):
             grad = grads[i]
             if self.max_value is not None:
@@ -114,23 +162,23 @@ class Optimizer(nn.Cell):
             norm = ops.depend(norm, done)
         return norm
 
-    def finish(self) -> None:
+    def finish(self, whole: WholeWeights) -> None:
         """Moves Muon's weights along the directions that the graph has left."""
         muon = self._settings.muon
         for name in self.muon_names:
             index, spec = self.names.index(name), self._specs[name]
-            direction = _operand(self.whole.gather(name, self.second_moments[index]))
+            direction = _operand(whole.gather(name, self.second_moments[index]))
             update = muon_update(muon, direction.reshape(matrix_shape(muon, spec))).reshape(spec.shape)
             weight, rate = self.weights[index], self._rates.lr * self._rates.factor(name)
             kept = 1 - rate * self._rates.weight_decay * spec.decays
-            set_slice(weight, _operand(weight) * kept - update[self.whole.box(name) or ...] * rate)
+            set_slice(weight, _operand(weight) * kept - update[whole.box(name) or ...] * rate)
 
     def _multipliers(self) -> Tensor:
         """[weights, 8]: what each weight's scalars are multiplied by."""
-        table = np.ones((len(self.names), 8), np.float32)
-        table[:, RATE] = [self._rates.factor(name) for name in self.names]
-        table[:, WEIGHT_DECAY] = [self._specs[name].decays for name in self.names]
-        return Tensor(table)
+        rows = [
+            _ONES._replace(rate=self._rates.factor(name), weight_decay=self._specs[name].decays) for name in self.names
+        ]
+        return Tensor(np.array(rows, np.float32))
 
 
 def _operand(tensor: Tensor) -> Tensor | np.ndarray:

@@ -6,8 +6,9 @@ from functools import lru_cache
 
 import numpy as np
 
-from dragon_ms.checkpoint import Box, StoredModel, open_model
+from dragon_ms.checkpoint import StoredModel, open_model
 from dragon_ms.checkpoint.stored_model import tokenizer_of
+from dragon_ms.checkpoint.tensors import Reader
 from dragon_ms.config import Architecture, Config
 from dragon_ms.data import Tokenizer
 from dragon_ms.errors import ConfigError
@@ -15,8 +16,6 @@ from dragon_ms.model.init import initial_weight
 from dragon_ms.model.weights import read_under, weight_specs
 from dragon_ms.train.optim.modules import ENDS, module_of
 
-Reader = Callable[[str, Box], np.ndarray]
-"""Gives a part of the whole tensor of that name."""
 _LEAST_RMS = 1e-8
 
 

@@ -1,12 +1,13 @@
 """The memory's state between the chunks of a sample and between steps: this rank's slices, for each micro-batch."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 import mindspore as ms
 import numpy as np
 from mindspore import Tensor
 
-from dragon_ms.checkpoint import Box, Shard
+from dragon_ms.checkpoint import Shard
+from dragon_ms.checkpoint.tensors import Reader
 from dragon_ms.inference.scoring import FlatState
 from dragon_ms.model.declarations import StateSpec
 from dragon_ms.parallel.layout import Layout, Place
@@ -37,7 +38,7 @@ class CarriedState:
             for index, (name, at) in enumerate(self._places.items())
         }
 
-    def restore(self, read: Callable[[str, Box], np.ndarray]) -> None:
+    def restore(self, read: Reader) -> None:
         def parts(name: str) -> list[Tensor]:
             values, dtype = read(name, self._places[name].box), getattr(ms, self.specs[name].dtype)
             return [Tensor(np.ascontiguousarray(part), dtype) for part in np.split(values, self._count)]

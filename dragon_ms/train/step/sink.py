@@ -1,4 +1,4 @@
-"""Sink mode: a graph takes its batch from the device's queue, which fills while earlier pieces are computed."""
+"""Sink mode: a graph takes its micro-batch from the device's queue, which fills while earlier ones are computed."""
 
 import atexit
 import weakref
@@ -9,20 +9,20 @@ import mindspore as ms
 import numpy as np
 from mindspore import dataset, nn
 
-Piece = tuple[np.ndarray, ...]
+Columns = tuple[np.ndarray, ...]
 
 
 class _Source:
-    """A dataset of one row, which is read again for each piece. MindSpore then neither counts nor reshuffles rows."""
+    """A dataset of one row, read again for each micro-batch, so that MindSpore neither counts nor reshuffles rows."""
 
-    def __init__(self, example: Piece) -> None:
+    def __init__(self, example: Columns) -> None:
         self.example, self.is_live = example, False
-        self.waiting: SimpleQueue[Piece] = SimpleQueue()
+        self.waiting: SimpleQueue[Columns] = SimpleQueue()
 
     def __len__(self) -> int:
         return 1
 
-    def __getitem__(self, _: int) -> Piece:
+    def __getitem__(self, _: int) -> Columns:
         return self.waiting.get() if self.is_live else self.example
 
     def __deepcopy__(self, _: object) -> "_Source":
@@ -35,7 +35,7 @@ class _Source:
 
 
 class DeviceQueue:
-    """Carries pieces shaped like `example`, in the order in which they are put."""
+    """Carries micro-batches shaped like `example`, in the order in which they are put."""
 
     def __init__(self, example: Sequence[np.ndarray]) -> None:
         self._source = _Source(tuple(example))
@@ -48,12 +48,12 @@ class DeviceQueue:
         self.close = weakref.finalize(self, self._source.release)
 
     def connect(self, graph: nn.Cell) -> nn.Cell:
-        """`graph` without arguments: each call takes the next piece."""
+        """`graph` without arguments: each call takes the next micro-batch."""
         helper = ms.DatasetHelper(self.dataset, dataset_sink_mode=True, sink_size=1, epoch_num=-1)
         connected = ms.connect_network_with_dataset(graph, helper)
         # MindSpore's own exit handler waits for the reader. Handlers run in reverse order, so ours must be the later.
         atexit.register(self.close)
         return connected
 
-    def put(self, piece: Sequence[np.ndarray]) -> None:
-        self._source.waiting.put(tuple(piece))
+    def put(self, columns: Sequence[np.ndarray]) -> None:
+        self._source.waiting.put(tuple(columns))

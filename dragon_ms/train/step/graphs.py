@@ -1,4 +1,4 @@
-"""What the step's graph needs on several ranks."""
+"""The graphs that training compiles."""
 
 from collections.abc import Collection
 from typing import Any
@@ -7,9 +7,49 @@ import mindspore as ms
 import numpy as np
 from mindspore import Parameter, ParameterTuple, Tensor, nn, ops
 
-from dragon_ms.parallel.model import CarryingLoss
-from dragon_ms.train.optim.optimizer import NO_UPDATE, Optimizer
-from dragon_ms.train.step.graph import StepGraph
+from dragon_ms.train.optim.optimizer import Optimizer
+
+
+class GradientSums(nn.Cell):
+    """Adds up the gradients of a step's calls. The call that updates the weights empties the buffers."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        super().__init__(auto_prefix=False)
+        self.optimizer, self.sums = optimizer, optimizer.weights.clone("grad_sum", init="zeros")
+        self.keep = ops.MulNoNan()  # a factor of 0 also clears what an overflow left behind
+
+    def construct(self, grads: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        continues = 1 - ops.sign(self.optimizer.grad_scale())
+        totals: tuple[Tensor, ...] = ()
+        for i in range(len(grads)):
+            total = self.sums[i] + grads[i]
+            totals += (ops.depend(total, ops.assign(self.sums[i], self.keep(total, continues))),)
+        return totals
+
+
+class Gradients(nn.Cell):
+    """Forward and backward over one chunk of a micro-batch: the loss's outputs, and the step's gradients so far."""
+
+    def __init__(self, loss: nn.Cell, optimizer: Optimizer, accumulates: bool, has_aux: bool = True) -> None:
+        super().__init__(auto_prefix=False)
+        self.loss, self.loss_and_grads = loss, ms.value_and_grad(loss, None, optimizer.weights, has_aux=has_aux)
+        self.accumulate = GradientSums(optimizer) if accumulates else None
+
+    def construct(self, *inputs: Tensor) -> tuple[Any, tuple[Tensor, ...]]:
+        outputs, grads = self.loss_and_grads(*inputs)
+        return outputs, grads if self.accumulate is None else self.accumulate(grads)
+
+
+class StepGraph(nn.Cell):
+    """The loss's outputs and the gradient's norm. The optimizer runs in each call, but acts only in a step's last."""
+
+    def __init__(self, gradients: Gradients, optimizer: Optimizer) -> None:
+        super().__init__(auto_prefix=False)
+        self.gradients, self.optimizer = gradients, optimizer
+
+    def construct(self, *inputs: Tensor) -> tuple[Any, Tensor]:
+        outputs, grads = self.gradients(*inputs)
+        return outputs, self.optimizer(grads)
 
 
 class SumOverRanks(nn.Cell):
@@ -31,23 +71,15 @@ class SumOverRanks(nn.Cell):
         return sums
 
 
-class ReplicaGradients(StepGraph):
-    """A step's graph without its update, so that replicas exchange gradients once a step and not once a piece."""
-
-    def construct(self, *inputs: Tensor) -> tuple[Any, Any]:
-        return self.gradients(*inputs)
-
-
 class ReplicaUpdate(nn.Cell):
     """The update of whole replicas from their summed gradients."""
 
-    def __init__(self, graph: StepGraph, group: str) -> None:
+    def __init__(self, optimizer: Optimizer, group: str) -> None:
         super().__init__(auto_prefix=False)
-        self.optimizer, self.scalars = graph.optimizer, graph.scalars
-        self.sum = SumOverRanks(group, (True,) * len(graph.optimizer.weights))
+        self.optimizer, self.sum = optimizer, SumOverRanks(group, (True,) * len(optimizer.weights))
 
     def construct(self, *grads: Tensor) -> Tensor:
-        return self.optimizer(self.sum(grads), self.scalars)
+        return self.optimizer(self.sum(grads))
 
 
 class SlicedNorm(nn.Cell):
@@ -67,16 +99,17 @@ class SlicedNorm(nn.Cell):
         return ops.sqrt(self.reduce((squares * self.shares).sum(keepdims=True)))
 
 
-class SlicedGraph(StepGraph):
-    """A step's graph for the partitioner: the loss, this rank's slices of the next state, and the norm."""
+class SlicedGraph(nn.Cell):
+    """For the partitioner, over a `CarryingLoss`: the loss, this rank's slices of the next state, and the norm."""
 
-    def __init__(self, loss: CarryingLoss, optimizer: Optimizer, accumulates: bool) -> None:
-        super().__init__(loss, optimizer, accumulates, has_aux=False)
+    def __init__(self, gradients: Gradients, optimizer: Optimizer) -> None:
+        super().__init__(auto_prefix=False)
+        self.gradients, self.optimizer = gradients, optimizer
 
-    def construct(self, *inputs: Tensor) -> tuple[Any, Tensor]:
+    def construct(self, *inputs: Tensor) -> tuple[Tensor, tuple[Tensor, ...], Tensor]:
         loss, grads = self.gradients(*inputs)
-        state = tuple([ops.depend(stored, grads) + 0 for stored in self.loss.next_state])  # copies
-        return (loss, state), self.optimizer(grads, self.scalars)
+        state = tuple([ops.depend(stored, grads) + 0 for stored in self.gradients.loss.next_state])  # copies
+        return loss, state, self.optimizer(grads)
 
 
 class Clear(nn.Cell):
@@ -111,32 +144,20 @@ class PipelineGraph(nn.Cell):
         names = [weight.name for weight in self.all_weights]
         self.own = tuple(names.index(weight.name) for weight in optimizer.weights)
         self.sum_stages = SumOverRanks(stages_group, tuple(name in shared for name in optimizer.names))
-        self.scalars = Parameter(Tensor(NO_UPDATE), "adam_scalars", requires_grad=False)
 
     def construct(self, *inputs: Tensor) -> tuple[Tensor, Tensor]:
         loss, grads = self.loss_and_grads(*inputs)
         grads = ops.depend(grads, self.accu_grads)
         sums = tuple([ops.depend(self.accu_grads[i], grads) for i in self.own])
         # With a sharded optimizer the buffers are whole, and the gradients are their reduced slices.
-        norm = self.optimizer(self.sum_stages(grads if self.sharded_optimizer else sums), self.scalars)
+        norm = self.optimizer(self.sum_stages(grads if self.sharded_optimizer else sums))
         for total in sums:
             norm = ops.depend(norm, self.clear(ops.depend(total, norm)))
         return loss, norm
 
 
-class SlicedScore(nn.Cell):
-    """The loss without gradients or dropout."""
-
-    def __init__(self, loss: CarryingLoss) -> None:
-        super().__init__(auto_prefix=False)
-        self.loss = loss
-
-    def construct(self, *inputs: Tensor) -> Tensor:
-        return self.loss(*inputs[:5], None, *inputs[5:])
-
-
 class PipelineScore(nn.Cell):
-    """The same through a pipeline. MindSpore's schedulers crash on a graph without a `backward` pass, so under them
+    """The loss through a pipeline. MindSpore's schedulers crash on a graph without a `backward` pass, so under them
     the gradients are computed and thrown away."""
 
     def __init__(self, pipeline: nn.Cell, training: PipelineGraph, backward: bool) -> None:
