@@ -2,13 +2,15 @@
 
     python benchmarks/ascend_traffic.py [FILE...]
 
-Both forms are compiled by MindSpore's front end as for a device, forward and backward, at one rank's share of the job.
+Both forms are compiled by MindSpore's front end on a virtual NPU, forward and backward, at one rank's share of the job.
 Each operator, and each Triton kernel, is counted as reading its inputs and writing its outputs once. The tiles that a
 kernel passes between the cube and the vector cores are counted apart, by walking the Ascend compiler's output.
 """
 
 import argparse
 import os
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,16 +19,18 @@ import numpy as np
 
 from dragon_ms import runtime
 from dragon_ms.config import Config, load_config
+from dragon_ms.config.training.run import ContextSettings
 from dragon_ms.ops.backends.ascend import toolchain
 from dragon_ms.ops.backends.ascend.runner import Launch, Placeholder, Variant, numpy_type
 from dragon_ms.planning.compiled_graph import CompiledGraph, Operation, read_graph
 from dragon_ms.planning.stage import dry_environment
 from dragon_ms.train.step.kernel_choice import job_calls, job_piece
 from dragon_ms.verify.ascend import hivm
+from dragon_ms.virtual import Machine
 
 FILES = [Path(__file__).parents[1] / "configs" / "ascend" / f"bdh_{size}.yaml" for size in ("25m", "800m")]
 VIEWS = ("Reshape", "ExpandDims", "Squeeze", "StopGradient", "Shape")
-KERNELS = ("Custom", "PyCallback")  # without and with the launcher; `fused_bytes` counts their launches instead
+KERNEL = "PyCallback"  # `fused_bytes` counts its launches instead
 BORDER = "Tanh"  # no layer has one, so it marks the end of the forward pass
 
 
@@ -43,7 +47,7 @@ def layer_graph(config: Config, fused: bool, dumps: Path) -> CompiledGraph:
     from dragon_ms.model.bdh.model import BDH
     from dragon_ms.model.language_model import token_metadata
     from dragon_ms.ops.backends import new_backend
-    from dragon_ms.ops.core.product import multiply_as_on_devices
+    from dragon_ms.ops.backends.ascend.autotune import Untried
 
     class Layer(nn.Cell):
         def __init__(self, block: nn.Cell) -> None:
@@ -65,8 +69,7 @@ def layer_graph(config: Config, fused: bool, dumps: Path) -> CompiledGraph:
     piece, whole = job_piece(config), config.training_model_settings
     share = whole.latent_total // piece.head_parts // piece.neuron_parts
     settings = whole.replace(n_layer=1, n_head=whole.n_head // piece.head_parts, latent_total=share, vocab_size=256)
-    model = BDH(settings, backend=new_backend(fused, "triton"))
-    multiply_as_on_devices(model)
+    model = BDH(settings, backend=new_backend(fused, Untried()))
     u = Tensor(np.zeros((piece.rows, piece.length, settings.n_embd), np.float32))
     tokens, resets, keys = (Tensor(np.zeros((piece.rows, piece.length), np.int32)) for _ in range(3))
     Step(Layer(model.blocks[0])).compile(u, tokens, resets, Tensor(np.zeros(piece.rows, np.int32)), keys)
@@ -77,7 +80,7 @@ def layer_graph(config: Config, fused: bool, dumps: Path) -> CompiledGraph:
 
 
 def operator_bytes(operation: Operation) -> int:
-    if operation.name in VIEWS or operation.name.startswith(KERNELS):
+    if operation.name in VIEWS or operation.name.startswith(KERNEL):
         return 0
     inputs, outputs = (sum(tensor.bytes for tensor in side) for side in (operation.inputs, operation.outputs))
     return 2 * outputs if operation.name == "StridedSlice" else inputs + outputs
@@ -108,29 +111,35 @@ def fused_bytes(config: Config, dumps: Path) -> Bytes:
     return Bytes(around.moved + tensors, around.saved, sum(map(handed_over, launches)))
 
 
+def measure(files: list[Path], dumps: Path) -> list[tuple[Bytes, Bytes]]:
+    """Each job's plain and fused layer."""
+    runtime.configure(ContextSettings(device_target="Ascend"))
+    from mindspore import nn
+
+    nn.Cell.init_parameters_data = lambda *_, **__: {}  # the weights get no memory
+    return [(graph_bytes(layer_graph(job, False, dumps)), fused_bytes(job, dumps)) for job in map(load_config, files)]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("files", nargs="*", type=Path, default=FILES, metavar="FILE", help="jobs (default: 25M, 800M)")
     files = parser.parse_args().files
     if missing := toolchain.compiler_missing():
         parser.error(missing)
+    if "MS_DEV_SAVE_GRAPHS_PATH" not in os.environ:  # starts again, as a dry run on a virtual NPU
+        with tempfile.TemporaryDirectory() as folder:
+            variables = Machine(devices=1).environment() | dry_environment(0, 1, Path(folder), backend=False)
+            sys.exit(subprocess.run([sys.executable, *sys.argv], env=os.environ | variables).returncode)
+    layers = measure(files, Path(os.environ["MS_DEV_SAVE_GRAPHS_PATH"]))
     print("| Job | Bytes of one layer | Plain, MiB | Fused, MiB | Plain / fused |\n|---|---|---|---|---|")
-    with tempfile.TemporaryDirectory() as folder:
-        os.environ.update(dry_environment(0, 1, Path(folder)))
-        runtime.configure()
-        from dragon_ms.parallel.cpu_cluster.front_end import compile_only
-
-        compile_only(0, 1, {})
-        for file in files:
-            config = load_config(file)
-            plain, fused = graph_bytes(layer_graph(config, False, Path(folder))), fused_bytes(config, Path(folder))
-            rows = {
-                "moved": (plain.moved, fused.moved),
-                "moved, with the hand-overs": (plain.moved, fused.moved + fused.handed_over),
-                "saved for the backward pass": (plain.saved, fused.saved),
-            }
-            for name, (before, after) in rows.items():
-                print(f"| {file.stem} | {name} | {before / 2**20:,.0f} | {after / 2**20:,.0f} | {before / after:.1f} |")
+    for file, (plain, fused) in zip(files, layers, strict=True):
+        rows = {
+            "moved": (plain.moved, fused.moved),
+            "moved, with the hand-overs": (plain.moved, fused.moved + fused.handed_over),
+            "saved for the backward pass": (plain.saved, fused.saved),
+        }
+        for row, (before, after) in rows.items():
+            print(f"| {file.stem} | {row} | {before / 2**20:,.0f} | {after / 2**20:,.0f} | {before / after:.1f} |")
 
 
 if __name__ == "__main__":
