@@ -56,7 +56,7 @@ def _prepare_job(args: argparse.Namespace) -> "Tokenizer":
 
 
 def _train(args: argparse.Namespace) -> "Tokenizer":
-    from dragon_ms.config.data import TokenizerSettings
+    from dragon_ms.config.tokenizer import TokenizerSettings
     from dragon_ms.data.ingest.documents import read_chunks, read_texts
     from dragon_ms.data.vocabulary import fit_tokenizer
 

@@ -30,10 +30,8 @@ from dragon_ms.config.loader.section import (
     Section,
     Seed,
     Text,
-    spelled,
 )
 from dragon_ms.config.registry import Chosen, PartSettings, register
-from dragon_ms.config.tokenizer import TokenizerSettings as TokenizerSettings
 from dragon_ms.files import expand_home
 from dragon_ms.files.download import redacted
 
@@ -102,7 +100,7 @@ class LoaderSettings(PartSettings):
 class TextDataLoader(LoaderSettings):
     """Text that is tokenised once into an indexed cache."""
 
-    source: Annotated[TextSource, spelled(openwebtext_gpt2="open_web_text_gpt2")] = "local_text"
+    source: Annotated[TextSource, dialects.TEXT_SOURCES] = "local_text"
     """Where the text comes from."""
     path: OptionalPath = None
     """`local_text`: a file or a folder."""

@@ -1,4 +1,4 @@
-"""The keys of MindFormers and burn_dragon that are not our own: other names, keys without effect, and refused ones.
+"""MindFormers' and burn_dragon's spellings: other names of keys and values, ignored keys, and refused ones.
 
 A key is inert only if no value of it would change a result. A section names its table as `dialect=`.
 """
@@ -6,7 +6,7 @@ A key is inert only if no value of it would change a result. A section names its
 from collections.abc import Mapping
 from typing import Any
 
-from dragon_ms.config.loader.section import BadKey, Dialect, Refused, as_switch
+from dragon_ms.config.loader.section import BadKey, Dialect, Refused, as_switch, spelled
 
 _BY_EPOCH = Refused("a checkpoint by its epoch (name its step folder in the path)", ())
 _BIASES = Refused("biases")
@@ -224,6 +224,14 @@ GENERATION = Dialect(
     },
 )
 
+# Other spellings of values.
+TOKENIZER_TYPES = spelled(rust_bpe="bpe", huggingface="hugging_face", sentence_piece="sentencepiece")
+OPTIMIZER_TYPES = spelled(adamw="AdamW", muon_hybrid_exp="Muon", bitnet_published="BitNetAdamW")
+DEVICES = spelled(cpu="CPU", gpu="GPU", ascend="Ascend", NPU="Ascend")
+TEXT_SOURCES = spelled(openwebtext_gpt2="open_web_text_gpt2")
+TRANSPORT_DTYPES = spelled(float32="fp32", bfloat16="bf16", float16="f16")
+
+_MODE_OF_NUMBER = {0: "data_parallel", 1: "semi_auto_parallel", 2: "auto_parallel", 3: "hybrid_parallel"}
 _MODES_OF_PATH = {
     "resume_run_dir": ("resume_exact_run",),
     "init_checkpoint_path": ("init_from_checkpoint", "resume_latest_checkpoint_if_present"),
@@ -261,6 +269,27 @@ def nest_muon_keys(optimizer: Any) -> Any:
     for key in moved.keys() & table.keys():
         raise BadKey(key, f"is also set as muon.{key}; keep one of them")
     return {key: optimizer[key] for key in optimizer if key not in moved} | {"muon": table | moved}
+
+
+def name_parallel_mode(mode: Any) -> Any:
+    if isinstance(mode, int):
+        return _MODE_OF_NUMBER.get(mode, mode)
+    return mode.lower() if isinstance(mode, str) else mode
+
+
+def drop_tokenizer_sources(generation: Any) -> Any:
+    if not isinstance(generation, dict):
+        return generation
+    return {key: _own_tokenizer(it) if str(key).endswith("_tokenizer") else it for key, it in generation.items()}
+
+
+def _own_tokenizer(given: Any) -> Any:
+    """burn_dragon marks the choice with `source`; here a table means a tokenizer of its own."""
+    if not isinstance(given, dict):
+        return given
+    if given.get("source") == "dataset":
+        return None
+    return {key: value for key, value in given.items() if (key, value) != ("source", "config")}
 
 
 def check_names_bdh(model: Mapping[str, Any]) -> None:

@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from dragon_ms.config import dialects
-from dragon_ms.config.data import TokenizerSettings
 from dragon_ms.config.loader.section import Count, Natural, NonNegative, OptionalCount, Section, Seed, Text
+from dragon_ms.config.tokenizer import TokenizerSettings
 
 DEFAULT_MAX_TOKENS = 256
 
@@ -29,15 +29,6 @@ class ContextStrategy(Section):
 
     def unused(self) -> Iterable[str]:
         return ("window",) if self.type == "infinite" else ()
-
-
-def _own_tokenizer(given: Any) -> Any:
-    """burn_dragon marks the choice with `source`; here a table means a tokenizer of its own."""
-    if not isinstance(given, dict):
-        return given
-    if given.get("source") == "dataset":
-        return None
-    return {key: value for key, value in given.items() if (key, value) != ("source", "config")}
 
 
 class GenerationSettings(Section, dialect=dialects.GENERATION):
@@ -76,8 +67,4 @@ class GenerationSettings(Section, dialect=dialects.GENERATION):
 
     @classmethod
     def prepare(cls, given: Any) -> Any:
-        if not isinstance(given, dict):
-            return given
-        return {
-            key: _own_tokenizer(value) if str(key).endswith("_tokenizer") else value for key, value in given.items()
-        }
+        return dialects.drop_tokenizer_sources(given)

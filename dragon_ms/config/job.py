@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, model_validator
 
 from dragon_ms.config import dialects, rules
-from dragon_ms.config.data import DatasetSettings, TokenizerSettings
+from dragon_ms.config.data import DatasetSettings
 from dragon_ms.config.generation import GenerationSettings
 from dragon_ms.config.loader.errors import validate
 from dragon_ms.config.loader.section import Count, Natural, OptionalCount, OptionalPath, Section, Seed, Text, UserPath
@@ -15,6 +15,7 @@ from dragon_ms.config.model.architecture import Architecture
 from dragon_ms.config.model.bdh import ModelSection, SequenceKernel
 from dragon_ms.config.parallel import ParallelConfig, ParallelSettings, RecomputeConfig
 from dragon_ms.config.registry import Chosen
+from dragon_ms.config.tokenizer import TokenizerSettings
 from dragon_ms.config.training.callbacks import CallbackSettings, CheckpointMonitor, MFLossMonitor, TensorBoardSettings
 from dragon_ms.config.training.optimization import LossScale, OptimizerSettings, RunnerWrapper
 from dragon_ms.config.training.run import ContextSettings, LaunchMode, RunnerConfig, TrainingSettings

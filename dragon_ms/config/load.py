@@ -10,8 +10,8 @@ from typing import Any
 
 from dragon_ms.config.job import Config
 from dragon_ms.config.loader.errors import validate
-from dragon_ms.config.loader.merge import Overrides, apply_overrides, read_with_bases
 from dragon_ms.config.loader.yaml_file import Document, to_yaml
+from dragon_ms.config.merge import Overrides, apply_overrides, read_with_bases
 from dragon_ms.config.model.architecture import Architecture
 from dragon_ms.config.model.bdh import architecture_of
 from dragon_ms.config.notice import keys_without_effect

@@ -6,16 +6,32 @@ from pydantic import BeforeValidator, Field
 
 from dragon_ms.config import dialects
 from dragon_ms.config.loader.section import BadKey, Count, Natural, Section
-from dragon_ms.config.pipeline_cache import Communication, PipelineCache
+
+Communication = Literal["activation_tensor", "block_residual_cache"]
+TransportDtype = Annotated[Literal["auto", "fp32", "bf16", "f16"], dialects.TRANSPORT_DTYPES]
+
+
+class PipelineCache(Section):
+    """Only `transport_dtype` acts: `communication: block_residual_cache` alone decides what is sent."""
+
+    enabled: bool = False
+    """Without further effect; it needs `communication: block_residual_cache`."""
+    policy: Literal["disabled", "resident_block_summaries"] = "disabled"
+    """Without effect: a stage that holds several chunks receives the summaries for each."""
+    reuse_across_backward: bool = True
+    """Without effect: the backward pass sends gradients, which no stored value can replace."""
+    max_inflight_microbatches: Count = 1
+    """Without effect: a summary is kept for its micro-batch's backward pass in any case."""
+    eviction: Literal["step_boundary"] = "step_boundary"
+    """Nothing is kept from one step to the next."""
+    transport_dtype: TransportDtype = "auto"
+    """The type in which stages send activations and their gradients, with or without the cache; `auto` is float32."""
+
+    def unused(self) -> tuple[str, ...]:
+        return "enabled", "reuse_across_backward", "max_inflight_microbatches", "policy"
+
 
 LayerCounts = bool | tuple[Natural, ...] | tuple[tuple[Natural, ...], ...]
-_MODE_OF_NUMBER = {0: "data_parallel", 1: "semi_auto_parallel", 2: "auto_parallel", 3: "hybrid_parallel"}
-
-
-def _name_mode(mode: Any) -> Any:
-    if isinstance(mode, int):
-        return _MODE_OF_NUMBER.get(mode, mode)
-    return mode.lower() if isinstance(mode, str) else mode
 
 
 class ParallelConfig(Section, dialect=dialects.PARALLEL_CONFIG):
@@ -75,9 +91,9 @@ class ParallelOptimizerConfig(Section):
 class ParallelSettings(Section, dialect=dialects.PARALLEL):
     """MindSpore's parallel context."""
 
-    parallel_mode: Annotated[Literal["data_parallel", "semi_auto_parallel"], BeforeValidator(_name_mode)] = (
-        "semi_auto_parallel"
-    )
+    parallel_mode: Annotated[
+        Literal["data_parallel", "semi_auto_parallel"], BeforeValidator(dialects.name_parallel_mode)
+    ] = "semi_auto_parallel"
     """0 or `data_parallel`; 1 or `semi_auto_parallel`."""
     enable_parallel_optimizer: bool = False
     """Splits weights and optimizer state over the replicas."""

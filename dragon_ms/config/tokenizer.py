@@ -5,7 +5,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import model_validator
 
-from dragon_ms.config.loader.section import BadKey, Count, Natural, OptionalPath, Section, spelled
+from dragon_ms.config import dialects
+from dragon_ms.config.loader.section import BadKey, Count, Natural, OptionalPath, Section
 from dragon_ms.errors import ConfigError
 
 _SPECIAL_ID_KEYS = ("bos_id", "eos_id", "pad_id", "unk_id")
@@ -25,7 +26,7 @@ class TokenizerSettings(Section):
 
     type: Annotated[
         Literal["byte", "char", "pretokenized", "sentencepiece", "hugging_face", "bpe", "auto"],
-        spelled(rust_bpe="bpe", huggingface="hugging_face", sentence_piece="sentencepiece"),
+        dialects.TOKENIZER_TYPES,
     ] = "byte"
     """The kind of vocabulary. `auto`, the default beside `vocab_path`, takes what that holds."""
     vocab_path: OptionalPath = None

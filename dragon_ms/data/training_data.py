@@ -8,15 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from dragon_ms.config import BDHSettings, Config
-from dragon_ms.config.data import (
-    DatasetSettings,
-    LoaderSettings,
-    MegatronDataLoader,
-    MockDataLoader,
-    TextDataLoader,
-    TokenizerSettings,
-)
+from dragon_ms.config.data import DatasetSettings, LoaderSettings, MegatronDataLoader, MockDataLoader, TextDataLoader
 from dragon_ms.config.loader.errors import validate
+from dragon_ms.config.tokenizer import TokenizerSettings
 from dragon_ms.data.batches import TrainBatches, ValidationBatches
 from dragon_ms.data.dataset import DatasetLoader
 from dragon_ms.data.megatron.corpus_vocabulary import corpus_tokenizer

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from dragon_ms.config.data import TokenizerSettings
+from dragon_ms.config.tokenizer import TokenizerSettings
 from dragon_ms.data.text.sources import TextFiles
 from dragon_ms.data.tokenizers import (
     ByteTokenizer,

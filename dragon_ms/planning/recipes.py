@@ -10,8 +10,8 @@ import dragon_ms.config
 from dragon_ms.config import Config, derive_config
 from dragon_ms.config.load import parse_document
 from dragon_ms.config.loader.errors import validate
-from dragon_ms.config.loader.merge import read_with_bases
 from dragon_ms.config.loader.section import nearest
+from dragon_ms.config.merge import read_with_bases
 from dragon_ms.errors import ConfigError
 from dragon_ms.parallel.layout import MESH_KEYS, SUGGESTIONS, Layout, nearest_meshes, new_run_faults, split_batch
 

@@ -6,7 +6,8 @@ import os
 
 from dragon_ms import runtime
 from dragon_ms.config import Config
-from dragon_ms.config.data import LoaderSettings, MegatronDataLoader, MockDataLoader, TextDataLoader, TokenizerSettings
+from dragon_ms.config.data import LoaderSettings, MegatronDataLoader, MockDataLoader, TextDataLoader
+from dragon_ms.config.tokenizer import TokenizerSettings
 from dragon_ms.data import build_tokenizer
 from dragon_ms.errors import ConfigError, DragonError
 from dragon_ms.files import expand_home

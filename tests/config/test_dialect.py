@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dragon_ms.config import load_config, parse_config
-from dragon_ms.config.loader.merge import apply_overrides
 from dragon_ms.config.loader.yaml_file import Document, parse_yaml, to_yaml
+from dragon_ms.config.merge import apply_overrides
 from dragon_ms.errors import ConfigError
 
 JOB = """\

@@ -7,8 +7,7 @@ from jsonschema import Draft202012Validator
 
 from dragon_ms.config import load_config
 from dragon_ms.config.loader.yaml_file import parse_yaml, read_yaml
-from dragon_ms.config.reference import generated_files
-from dragon_ms.config.schema import json_schema
+from tools.settings_reference import generated_files, json_schema
 
 REPOSITORY = Path(__file__).parents[2]
 
@@ -38,6 +37,8 @@ def test_the_schema_accepts_the_shipped_files_as_written_and_as_resolved(schema)
         ("{parallel: {parallel_mode: 1}, callbacks: [{type: CheckpointMonitor, keep_checkpoint_max: -1}]}", True),
         ("lr_schedule: {warmup_steps: 5}", True),
         ("lr_schedule: {warmup_step: 5}", False),
+        ("{register_path: parts, callbacks: [{type: Count, path: steps.txt}]}", True),
+        ("callbacks: [{type: MFLossMonitor, path: steps.txt}]", False),
         ("seeed: 1", False),
         ("runner_config: {batch_size: 0}", False),
         ("runner_config: 5", False),

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from dragon_ms.config.training.autotune import Autotune
+from dragon_ms.config.training.run import Autotune
 from dragon_ms.train.setup import autotune
 from dragon_ms.train.setup.autotune import Probe, run_probe, search
 from tests.train.conftest import flags_of, interrupt_after

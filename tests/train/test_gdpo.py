@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from dragon_ms.checkpoint import open_checkpoint
-from dragon_ms.config.training.gdpo import GdpoSettings, HardGate
+from dragon_ms.config.training.methods import GdpoSettings, HardGate
 from dragon_ms.errors import DataError
 from dragon_ms.train.methods.gdpo.objective import advantages, bounded, clipped_loss, gated
 from dragon_ms.train.methods.gdpo.rewards import Reward

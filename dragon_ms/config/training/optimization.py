@@ -6,12 +6,12 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, model_validator
 
 from dragon_ms.config import dialects
-from dragon_ms.config.loader.section import BadKey, Count, NonNegative, Positive, Section, spelled
+from dragon_ms.config.loader.section import BadKey, Count, NonNegative, Positive, Section
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
 OptimizerType = Annotated[
     Literal["AdamW", "Muon", "BitNetAdamW"],
-    spelled(adamw="AdamW", muon_hybrid_exp="Muon", bitnet_published="BitNetAdamW"),
+    dialects.OPTIMIZER_TYPES,
 ]
 
 

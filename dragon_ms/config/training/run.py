@@ -8,16 +8,14 @@ from typing import Annotated, Literal
 from pydantic import Field, field_validator, model_validator
 
 from dragon_ms.config import dialects
-from dragon_ms.config.loader.section import BadKey, Count, Natural, OptionalCount, Section, spelled
+from dragon_ms.config.loader.section import BadKey, Count, Natural, OptionalCount, Section, Switched
 from dragon_ms.config.model.bdh import SequenceKernel
-from dragon_ms.config.training.autotune import Autotune
-from dragon_ms.config.training.continual_backprop import ContinualBackpropSettings
-from dragon_ms.config.training.gdpo import GdpoSettings
+from dragon_ms.config.training.methods import ContinualBackpropSettings, GdpoSettings
 from dragon_ms.config.training.rate_scales import ModuleScale
 from dragon_ms.config.training.transfer import InitTransfer
 
 LaunchMode = Literal["fresh", "resume_exact_run", "resume_latest_checkpoint_if_present", "init_from_checkpoint"]
-DeviceTarget = Annotated[Literal["CPU", "GPU", "Ascend"], spelled(cpu="CPU", gpu="GPU", ascend="Ascend", NPU="Ascend")]
+DeviceTarget = Annotated[Literal["CPU", "GPU", "Ascend"], dialects.DEVICES]
 
 
 class JitConfig(Section, dialect=dialects.JIT_CONFIG):
@@ -79,6 +77,29 @@ class RunnerConfig(Section, dialect=dialects.RUNNER_CONFIG):
     def unused(self) -> Iterator[str]:
         if self.max_steps is not None:
             yield "epochs"
+
+
+class Autotune(Switched):
+    """Sets `batch_size` before the first step, from real updates in processes of their own."""
+
+    target_device_memory_mb: Natural = 0
+    """The peak that a batch must stay within, in MiB. On CPU it is the resident memory of the whole process."""
+    min_batch_size: Count = 1
+    """The first size that is tried."""
+    max_batch_size: Count | None = None
+    """The last. Unset: `runner_config.batch_size`."""
+    probe_steps: Count = 1
+    """Updates in each probe."""
+    binary_search: bool = True
+    """After doubling, bisects between the last size that fits and the first that does not."""
+
+    @model_validator(mode="after")
+    def _check_range(self) -> "Autotune":
+        if self.enabled and not self.target_device_memory_mb:
+            raise BadKey("target_device_memory_mb", "is missing; give the memory that a step may take, in MiB")
+        if self.max_batch_size and self.max_batch_size < self.min_batch_size:
+            raise BadKey("max_batch_size", f"is {self.max_batch_size}, below min_batch_size ({self.min_batch_size})")
+        return self
 
 
 class TrainingSettings(Section, dialect=dialects.TRAINING):

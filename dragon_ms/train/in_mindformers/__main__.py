@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from dragon_ms.config import Config, load_config
-from dragon_ms.config.loader.merge import apply_overrides, read_with_bases
 from dragon_ms.config.loader.section import flatten
 from dragon_ms.config.loader.yaml_file import to_yaml
+from dragon_ms.config.merge import apply_overrides, read_with_bases
 from dragon_ms.errors import ConfigError, DragonError
 
 _OUR_TRAINERS_KEYS = (

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 from dragon_ms.checkpoint import together
 from dragon_ms.config import Config
 from dragon_ms.config.parallel import ParallelConfig
-from dragon_ms.config.training.autotune import Autotune
+from dragon_ms.config.training.run import Autotune
 from dragon_ms.errors import ConfigError
 from dragon_ms.parallel import World
 from dragon_ms.run_folder.paths import log_file

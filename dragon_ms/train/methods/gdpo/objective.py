@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from dragon_ms.config.training.gdpo import GdpoSettings, HardGate
+from dragon_ms.config.training.methods import GdpoSettings, HardGate
 
 _LARGEST = float(np.finfo(np.float32).max)
 _LEAST_EPSILON = 1e-12

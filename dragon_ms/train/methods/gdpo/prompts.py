@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dragon_ms.config import Config
-from dragon_ms.config.data import TokenizerSettings
+from dragon_ms.config.tokenizer import TokenizerSettings
 from dragon_ms.data import Samples, Tokenizer, TrainBatches, TrainingData, build_tokenizer, open_validation, read_text
 from dragon_ms.data.samples import PADDING, CorpusShare, SampleRules
 from dragon_ms.errors import DataError
