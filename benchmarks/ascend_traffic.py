@@ -24,7 +24,7 @@ from dragon_ms.ops.backends.ascend import toolchain
 from dragon_ms.ops.backends.ascend.runner import Launch, Placeholder, Variant, numpy_type
 from dragon_ms.planning.compiled_graph import CompiledGraph, Operation, read_graph
 from dragon_ms.planning.stage import dry_environment
-from dragon_ms.train.step.kernel_choice import job_calls, job_piece
+from dragon_ms.train.step.kernel_choice import job_calls, micro_batch_shape
 from dragon_ms.verify.ascend import hivm
 from dragon_ms.virtual import Machine
 
@@ -46,8 +46,7 @@ def layer_graph(config: Config, fused: bool, dumps: Path) -> CompiledGraph:
 
     from dragon_ms.model.bdh.model import BDH
     from dragon_ms.model.language_model import token_metadata
-    from dragon_ms.ops.backends import new_backend
-    from dragon_ms.ops.backends.ascend.autotune import Untried
+    from dragon_ms.ops.backends import Autotuning, new_backend
 
     class Layer(nn.Cell):
         def __init__(self, block: nn.Cell) -> None:
@@ -66,13 +65,13 @@ def layer_graph(config: Config, fused: bool, dumps: Path) -> CompiledGraph:
         def construct(self, *inputs: Tensor) -> Any:
             return self.both(*inputs)
 
-    piece, whole = job_piece(config), config.training_model_settings
-    share = whole.latent_total // piece.head_parts // piece.neuron_parts
-    settings = whole.replace(n_layer=1, n_head=whole.n_head // piece.head_parts, latent_total=share, vocab_size=256)
-    model = BDH(settings, backend=new_backend(fused, Untried()))
-    u = Tensor(np.zeros((piece.rows, piece.length, settings.n_embd), np.float32))
-    tokens, resets, keys = (Tensor(np.zeros((piece.rows, piece.length), np.int32)) for _ in range(3))
-    Step(Layer(model.blocks[0])).compile(u, tokens, resets, Tensor(np.zeros(piece.rows, np.int32)), keys)
+    shape, whole = micro_batch_shape(config), config.training_model_settings
+    share = whole.latent_total // shape.head_parts // shape.neuron_parts
+    settings = whole.replace(n_layer=1, n_head=whole.n_head // shape.head_parts, latent_total=share, vocab_size=256)
+    model = BDH(settings, backend=new_backend(fused, Autotuning(enabled=False)))
+    u = Tensor(np.zeros((shape.rows, shape.length, settings.n_embd), np.float32))
+    tokens, resets, keys = (Tensor(np.zeros((shape.rows, shape.length), np.int32)) for _ in range(3))
+    Step(Layer(model.blocks[0])).compile(u, tokens, resets, Tensor(np.zeros(shape.rows, np.int32)), keys)
     (dump,) = dumps.rglob("*_validate_*.ir")
     graph = read_graph(dump.read_text(errors="replace"))
     dump.unlink()

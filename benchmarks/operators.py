@@ -31,7 +31,7 @@ def peak_flops() -> float:
 
 def needed_flops(shape: Shape, x: float, y: float) -> dict[str, float]:
     """Of a step's products with non-zero factors, at these densities. A RoPE pair counts if either neuron fires."""
-    from dragon_ms.ops.bdh.linear_attention.native import WIDTHS_IN_ONE_CHUNK
+    from dragon_ms.ops.bdh.linear_attention.cpu import WIDTHS_IN_ONE_CHUNK
 
     width, pairs, one_chunk = shape.width, 1 - (1 - x) ** 2, shape.length <= WIDTHS_IN_ONE_CHUNK * shape.width
     window, state = (shape.length, 0) if one_chunk else (BLOCK, width)

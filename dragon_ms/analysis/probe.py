@@ -1,4 +1,4 @@
-"""Runs the real model over a text, operator by operator, and listens to its neurons."""
+"""Runs the real model over a text, operator by operator, and records its neurons."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -28,48 +28,45 @@ def record_activity(model: "BDH", ids: np.ndarray) -> Activity:
         for window in range(0, len(ids), settings.seq_length):
             state, window_end = None, min(window + settings.seq_length, len(ids))
             for first in range(window, window_end, _TOKENS_A_CALL):
-                piece = ids[first : min(first + _TOKENS_A_CALL, window_end)]
-                largest = np.zeros((2, len(piece), settings.n_head, settings.latent_per_head), np.float32)
+                chunk = ids[first : min(first + _TOKENS_A_CALL, window_end)]
+                largest = np.zeros((2, len(chunk), settings.n_head, settings.latent_per_head), np.float32)
                 for tap in taps:
                     tap.aim(first - window, largest, activity.x_share[:, first:], activity.y_share[:, first:])
-                state = model(piece[None], state)[1]
-                activity.add(first, *largest.reshape(2, len(piece), -1))
+                state = model(chunk[None], state)[1]
+                activity.add(first, *largest.reshape(2, len(chunk), -1))
     return activity
 
 
 class _Tap:
-    """Hears one layer. Variants call a block on repeated, regrouped or pooled tokens, so it goes by their positions."""
+    """Probes one layer. It goes by positions, since variants call a block on repeated, regrouped or pooled tokens."""
 
     def __init__(self, model: "BDH", layer: int, block: "Block", hooks: ExitStack) -> None:
+        from dragon_ms.ops.bdh.gate_decode.plain import probe_neurons
+
         settings, self._layer = model.settings, layer
         is_clocked = settings.has("clocked_slow_memory", layer)
         self._tokens_a_position = settings.clocked_slow_memory.chunk_tokens if is_clocked else 1
-        gate = next(cell for _, cell in block.gate_decode.cells_and_names() if hasattr(cell, "decode"))
-        for cell, listener in ((block.memory, self._hear_positions), (gate, self._hear_x), (gate.decode, self._hear_y)):
-            hooks.callback(cell.register_forward_pre_hook(listener).remove)
+        hooks.callback(block.memory.register_forward_pre_hook(self._see_positions).remove)
+        probe_neurons(block, self._see_neurons)
+        hooks.callback(probe_neurons, block, None)
 
     def aim(self, first_position: int, largest: np.ndarray, *shares: np.ndarray) -> None:
         """Where the next call's x and y go: `largest` is [2, tokens, H, N], and each share is [layers, tokens]."""
         self._first_position, self._largest, self._shares = first_position, largest, shares
 
-    def _hear_positions(self, memory: Any, inputs: tuple) -> None:
+    def _see_positions(self, memory: Any, inputs: tuple) -> None:
         _, _, _, positions, _, lengths = inputs
         real = positions.asnumpy()[0, : lengths.asnumpy()[0]]
         self._entries = np.flatnonzero(np.diff(real, append=-1))  # of a token's fast steps, the last
         self._tokens = (real[self._entries] + 1) * self._tokens_a_position - 1 - self._first_position
 
-    def _hear_x(self, gate: Any, inputs: tuple) -> None:
-        self._shape = inputs[0].shape
-        self._keep(0, inputs[0])
-
-    def _hear_y(self, decode: Any, inputs: tuple) -> None:
-        self._keep(1, inputs[0])
-
-    def _keep(self, which: int, tensor: Any) -> None:
-        by_view = tensor.asnumpy().reshape(self._shape)[:, :, self._entries].transpose(1, 2, 0, 3)  # [B, T, H, N]
-        self._shares[which][self._layer, self._tokens] = (by_view > 0).mean((0, 2, 3))
-        own_neurons = self._largest[which, :, :, : by_view.shape[3]]
-        own_neurons[self._tokens] = np.maximum(own_neurons[self._tokens], by_view.max(0))
+    def _see_neurons(self, x: Any, y: Any) -> Any:
+        for tensor, shares, largest in zip((x, y), self._shares, self._largest, strict=True):
+            by_view = tensor.asnumpy()[:, :, self._entries].transpose(1, 2, 0, 3)  # [B, T, H, N]
+            shares[self._layer, self._tokens] = (by_view > 0).mean((0, 2, 3))
+            own_neurons = largest[:, :, : by_view.shape[3]]
+            own_neurons[self._tokens] = np.maximum(own_neurons[self._tokens], by_view.max(0))
+        return y
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""`dragon selftest`: checks every fast operator against its float64 reference or, on an NPU, its plain form."""
+"""`dragon selftest`: checks every fast operator against its float64 reference or, on an NPU, its plain one."""
 
 import argparse
 from pathlib import Path
@@ -57,14 +57,13 @@ def _check_cpu() -> int:
     from dragon_ms.verify.operators.check import TOLERANCE
     from dragon_ms.verify.operators.selftest import run_all
 
-    print(f"{'operator':22}{'case':45}{'form':8}{'output':>9}{'gradient':>10}")
-    verdicts = []
+    print(f"{'operator':22}{'case':45}{'backend':8}{'output':>9}{'gradient':>10}")
+    passed = []
     for result in run_all():
         check = result.check
         errors = f"{result.output_error:9.1e}{result.gradient_error:10.1e}"
-        print(
-            f"{check.spec.operator:22}{check.name:45}{result.form:8}{errors}  {'ok' if result.passed else 'MISMATCH'}"
-        )
-        verdicts.append(result.passed)
-    print(f"{sum(verdicts)} of {len(verdicts)} checks agree with the reference to {TOLERANCE:g} of the largest value.")
-    return 0 if all(verdicts) else 1
+        status = "ok" if result.passed else "MISMATCH"
+        print(f"{check.spec.operator:22}{check.name:45}{result.implementation:8}{errors}  {status}")
+        passed.append(result.passed)
+    print(f"{sum(passed)} of {len(passed)} checks agree with the reference to {TOLERANCE:g} of the largest value.")
+    return 0 if all(passed) else 1

@@ -37,14 +37,14 @@ def check_ascend(args: argparse.Namespace) -> int:
         raise ConfigError(f"The Ascend kernels cannot be checked: {missing}.")
     calls = _chosen_calls(args)
     if args.simulate:
-        verdicts = _simulate(calls, only_compile=args.config is not None)
+        passed = _simulate(calls, only_compile=args.config is not None)
     else:
-        verdicts = _on_device(calls, ContextSettings(device_target="Ascend", device_id=args.device_id or 0))
-    if not verdicts:
+        passed = _on_device(calls, ContextSettings(device_target="Ascend", device_id=args.device_id or 0))
+    if not passed:
         print("\nEvery call is declined, so no kernel would run, and none was checked.")
         return 1
-    print(f"\n{sum(verdicts)} of {len(verdicts)} checks pass.")
-    return 0 if all(verdicts) else 1
+    print(f"\n{sum(passed)} of {len(passed)} checks pass.")
+    return 0 if all(passed) else 1
 
 
 def _chosen_calls(args: argparse.Namespace) -> NamedCalls:
@@ -70,8 +70,8 @@ def _versions(*packages: str) -> str:
     return ", ".join(f"{package} {toolchain.installed(package)}" for package in packages)
 
 
-def _figure(value: float | None, form: str = ".1e") -> str:
-    return "-" if value is None else format(value, form)
+def _figure(value: float | None, style: str = ".1e") -> str:
+    return "-" if value is None else format(value, style)
 
 
 def _simulate(calls: NamedCalls, only_compile: bool) -> list[bool]:
@@ -82,17 +82,17 @@ def _simulate(calls: NamedCalls, only_compile: bool) -> list[bool]:
     if not only_compile:
         print("A check's errors are against the float64 reference, and a kernel's against the interpreter.")
     print(f"\n{'':28}{'interpreted':>12}{'compiled':>10}{'UB KiB':>8}{'L1 KiB':>8}{'L0C KiB':>9}")
-    verdicts = []
+    passed = []
     for name, call in calls:
         for chip in lowering.CHIPS if only_compile else lowering.CHIPS[:1]:
             print(f"{name}, {call.spec.compute_dtype}, {chip} ({call})", flush=True)
             if reason := call.unsupported():
-                print(f"  declined, so the plain form runs: {reason}")
+                print(f"  declined, so the plain operators run: {reason}")
                 continue
             report = checks.compiled(call.launches(), chip) if only_compile else checks.simulated(call, chip)
             _print_report(report)
-            verdicts.append(not report.faults)
-    return verdicts
+            passed.append(not report.faults)
+    return passed
 
 
 def _print_report(report: "Report") -> None:
@@ -109,9 +109,9 @@ def _on_device(calls: NamedCalls, context: ContextSettings) -> list[bool]:
     packages = _versions("dragon-ms", "mindspore", "triton-ascend")
     device = runtime.device_of(context)
     print(f"{device}; {packages}, Python {platform.python_version()}, {platform.machine()}\n")
-    print("Errors are against the plain form. Times are for the forward and the backward pass together.\n")
+    print("Errors are against the plain operators. Times are for the forward and the backward pass together.\n")
     print("| Check | Type | Size | Device | Error | Triton ms | Plain ms | Result |\n" + "|---" * 8 + "|")
-    verdicts = []
+    passed = []
     for name, call in calls:
         declined = call.unsupported()
         outcome = trial.Outcome() if declined else trial.in_child(call, context)
@@ -120,5 +120,5 @@ def _on_device(calls: NamedCalls, context: ContextSettings) -> list[bool]:
         cells = name, call.spec.compute_dtype, call, device, _figure(error), *(_figure(t, ".2f") for t in times)
         print("|", " | ".join(str(cell).replace("|", "/") for cell in (*cells, result)), "|", flush=True)
         if not declined:
-            verdicts.append(outcome.failure is None)
-    return verdicts
+            passed.append(outcome.failure is None)
+    return passed

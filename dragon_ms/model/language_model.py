@@ -18,7 +18,7 @@ from dragon_ms.model.state import State, check_state, layer_state_specs
 from dragon_ms.model.stepper import GraphStepper, Stepper
 from dragon_ms.model.weights import check_fit, weight_specs
 from dragon_ms.ops.backends import Backend, new_backend
-from dragon_ms.ops.common.cross_entropy import CrossEntropySpec
+from dragon_ms.ops.common import CrossEntropySpec
 from dragon_ms.ops.core.axes import over
 from dragon_ms.ops.core.product import Product
 

@@ -7,8 +7,8 @@ from mindspore import Parameter, Tensor, nn, ops
 
 from dragon_ms.config.model.bdh import BDHSettings
 from dragon_ms.ops.backends import Backend
-from dragon_ms.ops.common.norm import NormSpec
-from dragon_ms.ops.common.norm.plain import Affine
+from dragon_ms.ops.common import NormSpec
+from dragon_ms.ops.common.plain import Affine
 from dragon_ms.ops.core.axes import over
 
 

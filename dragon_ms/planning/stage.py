@@ -74,7 +74,8 @@ def compile_stage(config: Config, rank: int, partitioned: bool, kernels: bool, d
     runtime.configure(ContextSettings(device_target="CPU" if on_cpu else "Ascend"))
     from mindspore import nn
 
-    from dragon_ms.ops.backends.ascend.autotune import Untried
+    from dragon_ms.ops.backends import Autotuning
+    from dragon_ms.train.step.kernel_choice import micro_batch_shape
     from dragon_ms.train.step.train_step import TrainStep
 
     nn.Cell.init_parameters_data = lambda *_, **__: {}  # the weights get no memory
@@ -86,7 +87,7 @@ def compile_stage(config: Config, rank: int, partitioned: bool, kernels: bool, d
         dry, backend = World(), new_backend(config.model_settings.fused_kernels)
     else:
         dry = join_stock(partitioned) if layout.size > 1 else World()
-        backend = new_backend("auto" if kernels else False, Untried())
+        backend = new_backend("auto" if kernels else False, Autotuning(enabled=False, shape=micro_batch_shape(config)))
 
     def create_group(name: str, ranks: Sequence[int]) -> str:
         name = dry.create_group(name, ranks)

@@ -8,9 +8,8 @@ from mindspore import Tensor
 
 from dragon_ms import runtime
 from dragon_ms.ops.backends import new_backend
-from dragon_ms.ops.low_bit.common import Formats
-from dragon_ms.ops.low_bit.common.quantisers import weight_scale
-from dragon_ms.ops.low_bit.scale import LowBitScaleSpec
+from dragon_ms.ops.low_bit import LowBitScaleSpec
+from dragon_ms.ops.low_bit.formats import Formats, weight_scale
 from dragon_ms.verify.operators import selftest
 from dragon_ms.verify.operators.low_bit_checks import INTEGER_INT8, INTEGER_TERNARY, check, checks
 
@@ -25,7 +24,7 @@ def saving(*bits):
 def assert_passes(case, form):
     runtime.configure()
     result = selftest.run_check(case, fused_kernels=form == "native")
-    assert result.form == form
+    assert result.implementation == form
     assert result.passed, result[2:]
 
 

@@ -87,14 +87,13 @@ def test_the_manifests_bytes_are_those_of_the_real_tensors(monkeypatch):
 
     from dragon_ms.model import build_model
     from dragon_ms.model.bdh.low_bit.packed_weight import PackedWeight
-    from dragon_ms.ops.low_bit.common.native import NativeLowBitForm
-    from dragon_ms.ops.low_bit.gate_decode.native import NativeLowBitGateDecode
+    from dragon_ms.ops.low_bit.cpu import NativeFiring, NativeLowBitGateDecode
 
     sizes = {"n_layer": 2, "n_embd": 12, "n_head": 2, "latent_total": 96, "vocab_size": 8, "seq_length": 70}
     table = on_integers(saved_activations=CACHE | {"format": "int4_exp"}, target_modules=["decoder_y", "encoder"])
     config = job(table | sizes | {"rho": {"compression": "ternary_block_exp"}}, runner_config={"batch_size": 3})
     kept = {}
-    for form, method in ((NativeLowBitForm, "firing_shapes"), (NativeLowBitGateDecode, "decode_shapes")):
+    for form, method in ((NativeFiring, "firing_shapes"), (NativeLowBitGateDecode, "decode_shapes")):
         real = getattr(form, method)
 
         def recording(self, *inputs, shapes=real, method=method):

@@ -14,7 +14,7 @@ from safetensors.numpy import load_file
 
 from dragon_ms.config import parse_model_settings
 from dragon_ms.model.state import state_specs
-from dragon_ms.verify.operators.state_space_samples import Draws
+from dragon_ms.verify.operators.state_space_checks import Draws
 from tests.eager import eager_mode
 from tests.model import memory_equations
 from tests.model.memory_harness import MEMORIES, Harness, settings_of, shaken_weights

@@ -7,12 +7,9 @@ import numpy as np
 from dragon_ms.native.call import BoundCall
 from dragon_ms.ops.backends.cpu.sparse import BLOCK, block_count, packed_shape
 from dragon_ms.ops.bdh.encode import EncodeSpec
-from dragon_ms.ops.bdh.encode import reference as encode
 from dragon_ms.ops.bdh.gate_decode import GateDecodeSpec
-from dragon_ms.ops.bdh.gate_decode import reference as gate_decode
-from dragon_ms.ops.bdh.gate_decode.native import kernel_settings
+from dragon_ms.ops.bdh.gate_decode.cpu import kernel_settings
 from dragon_ms.ops.bdh.linear_attention import ROTATION_CODES, LinearAttentionSpec
-from dragon_ms.ops.bdh.linear_attention import reference as attention
 from dragon_ms.ops.core import dropout
 
 DROPOUT = 0.25
@@ -74,15 +71,15 @@ class Layer:
 
     def expected(self):
         u, a, state = (values.astype(np.float64) for values in (self.u, self.a, self.state))
-        x = encode.forward(self.encode, u, self.encoder)
-        attending = (self.attention, x, u, self.frequencies, *self.flags, state)
-        gating = (self.gate, x, a, self.encoder_v, self.decoder, *self.keys)
-        read, last_state = attention.forward(*attending)
-        d_x, d_values, d_state = attention.backward(*attending, self.d_a, self.d_state)
-        d_x_from_gate, *gate_gradients = gate_decode.backward(*gating, self.d_output)
-        encode_gradients = encode.backward(self.encode, u, self.encoder, d_x + d_x_from_gate)
+        x = self.encode.forward(u, self.encoder)
+        attending = (x, u, self.frequencies, *self.flags, state)
+        gating = (x, a, self.encoder_v, self.decoder, *self.keys)
+        read, last_state = self.attention.forward(*attending)
+        d_x, d_values, d_state = self.attention.backward(*attending, self.d_a, self.d_state)
+        d_x_from_gate, *gate_gradients = self.gate.backward(*gating, self.d_output)
+        encode_gradients = self.encode.backward(u, self.encoder, d_x + d_x_from_gate)
         states = [last_state, d_state] if self.carried else []
-        return [x, read, d_values, gate_decode.forward(*gating), *gate_gradients, *encode_gradients, *states]
+        return [x, read, d_values, self.gate.forward(*gating), *gate_gradients, *encode_gradients, *states]
 
     def actual(self, call):
         """`call(name, *arrays)` runs an operator."""

@@ -14,7 +14,7 @@ import pytest
 from dragon_ms import native, runtime
 from dragon_ms.model.bdh import native_stepper
 from dragon_ms.native import build
-from dragon_ms.ops.backends.cpu import custom
+from dragon_ms.ops.backends.cpu import backend
 from dragon_ms.ops.backends.cpu.sparse import PACKED_WIDTH
 from dragon_ms.verify.operators import selftest
 from tests.native.layer import AWKWARD, Layer, assert_agree, in_process
@@ -65,7 +65,7 @@ def recorded_calls(tmp_path_factory):
     subprocess.run(["g++", "-shared", "-fPIC", *places, "-xc++", "-", "-o", shim], input=source, text=True, check=True)
     runtime.configure()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(custom, "load_library", lambda: SimpleNamespace(_name=shim))
+        patch.setattr(backend, "load_library", lambda: SimpleNamespace(_name=shim))
         assert all(result.passed for result in selftest.run_all())
     return sorted(folder.iterdir())
 

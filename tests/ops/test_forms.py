@@ -3,7 +3,7 @@
 import pytest
 
 from dragon_ms import runtime
-from dragon_ms.ops.common.norm import reference as norm_reference
+from dragon_ms.ops.common import NormSpec
 from dragon_ms.verify.operators import layer_checks, selftest
 from dragon_ms.verify.operators.low_bit_checks import scale_check
 
@@ -19,7 +19,7 @@ def graph_mode():
 @pytest.mark.parametrize("check", CHECKS, ids=lambda check: f"{check.spec.operator}: {check.name}")
 def test_form_matches_reference(check, form):
     result = selftest.run_check(check, fused_kernels=form == "native")
-    assert result.form == form
+    assert result.implementation == form
     assert result.passed, result[2:]
 
 
@@ -29,7 +29,7 @@ def test_selftest_exits_with_1_on_a_mismatch(dragon, monkeypatch):
     status, out, _ = dragon("selftest")
     assert (status, "1 of 1 checks agree" in out) == (0, True)
 
-    forward = norm_reference.forward
-    monkeypatch.setattr(norm_reference, "forward", lambda *arguments: 1.001 * forward(*arguments))
+    forward = NormSpec.forward
+    monkeypatch.setattr(NormSpec, "forward", lambda *arguments: 1.001 * forward(*arguments))
     status, out, _ = dragon("selftest")
     assert (status, "MISMATCH" in out) == (1, True)

@@ -17,11 +17,10 @@ from dragon_ms import runtime
 from dragon_ms.config import parse_config
 from dragon_ms.config.training.run import ContextSettings
 from dragon_ms.model.init import initial_weights
-from dragon_ms.ops.backends import new_backend
+from dragon_ms.ops.backends import Autotuning, new_backend
 from dragon_ms.ops.backends.ascend import runner, trial
-from dragon_ms.ops.backends.ascend.autotune import Untried
-from dragon_ms.ops.backends.ascend.calls import Call
-from dragon_ms.ops.backends.ascend.cases import worst_error
+from dragon_ms.ops.backends.ascend.autotune import Autotuner
+from dragon_ms.ops.backends.ascend.calls import Call, worst_error
 from dragon_ms.ops.bdh.encode import EncodeSpec
 from dragon_ms.ops.bdh.linear_attention import LinearAttentionSpec
 from tests.train.tiny import JOB, tiny_config
@@ -43,55 +42,51 @@ def logits_of(backend, **keys):
 
 
 def a_trial_catches_a_kernel_that_is_wrong_only_away_from_the_jobs_own_shape(patch):
-    from dragon_ms.ops.bdh.encode import triton_kernels
+    from dragon_ms.ops.bdh.encode import ascend_kernels
 
-    def backward(run, spec, u, encoder, x, d_read, d_gated, sound=triton_kernels.backward):
+    def backward(run, spec, u, encoder, x, d_read, d_gated, sound=ascend_kernels.backward):
         return sound(run, spec, u, encoder, x, d_read, d_gated if u.shape[0] == 1 else d_read)
 
-    patch.setattr(triton_kernels, "backward", backward)
+    patch.setattr(ascend_kernels, "backward", backward)
     failure = trial.here(Call(EncodeSpec(**SIZES), 1, 8)).failure
 
-    assert "off the plain form's" in failure and "3 x 9 tokens" in failure
+    assert "off the plain one" in failure and "3 x 9 tokens" in failure
 
 
 def attention_in_a_float16_job_holds_sums_beyond_that_types_range(patch):
     from dragon_ms.ops.backends.ascend.graph_check import CaseGraph
-    from dragon_ms.ops.bdh.linear_attention.triton import TritonLinearAttention
 
     spec = LinearAttentionSpec(**SIZES, rotation="none", log_decay=(0.0, 0.0), compute_dtype="float16")
     case = Call(spec, 1, 8, carried=False).case()
     case.inputs["x"][...] *= 1024
 
     assert np.abs(case.expected["a"]).max() > np.finfo(np.float16).max
-    assert worst_error(CaseGraph(TritonLinearAttention(spec), case).results(), {"a": case.expected["a"]})[0] < 1e-5
+    assert worst_error(CaseGraph("ascend", case).results(), {"a": case.expected["a"]})[0] < 1e-5
 
 
-def kernels_and_plain_forms_mix_although_their_x_differs_in_type(patch):
-    class Prefers:
-        def __init__(self, operators):
-            self.operators = operators
-
-        def objection(self, spec, declined, must_be_faster):
-            return None if spec.operator in self.operators else "slower"
-
+def kernels_and_plain_operators_mix_although_their_x_differs_in_type(patch):
     expected, _ = logits_of(new_backend(False), compute_dtype="float16")
     for admitted in {"encode"}, {"linear_attention", "gate_decode"}:
-        logits, kernels = logits_of(new_backend("auto", Prefers(admitted)), compute_dtype="float16")
+        patch.setattr(
+            Autotuner, "declines", lambda _, spec, __, fast=admitted: None if spec.operator in fast else "slow"
+        )
+        logits, kernels = logits_of(new_backend(), compute_dtype="float16")
 
         assert kernels == admitted
         np.testing.assert_allclose(logits, expected, atol=1e-2 * np.abs(expected).max())
 
 
-def a_call_too_large_for_a_launch_runs_the_plain_form(patch):
+def a_call_too_large_for_a_launch_runs_the_plain_operators(patch):
     from dragon_ms.model import new_model
-    from dragon_ms.ops.backends.ascend import binding
+    from dragon_ms.ops.backends.ascend import backend
 
     warnings = []
-    patch.setattr(binding.logger, "handle", warnings.append)
-    patch.setattr(binding.logger, "isEnabledFor", lambda level: level == logging.WARNING)
+    patch.setattr(backend.logger, "handle", warnings.append)
+    patch.setattr(backend.logger, "isEnabledFor", lambda level: level == logging.WARNING)
     for memory in "linear_attention", "rwkv8_state_space", "mamba1_selective_scan":
         model = new_model(
-            tiny_config(vocab_size=32, sequence_kernel=memory).model_settings, backend=new_backend(True, Untried())
+            tiny_config(vocab_size=32, sequence_kernel=memory).model_settings,
+            backend=new_backend(True, Autotuning(enabled=False)),
         )
         model.load_weights(initial_weights(model.settings, 0))
         with patch.context() as limit:
@@ -99,7 +94,8 @@ def a_call_too_large_for_a_launch_runs_the_plain_form(patch):
             logits = model(TOKENS)[0].asnumpy()
 
         np.testing.assert_allclose(logits, logits_of(new_backend(False), sequence_kernel=memory)[0], atol=1e-6)
-    assert sum("runs its plain form on 3 x 9 tokens" in each.getMessage() for each in warnings) == 9
+        assert "triton" not in model.implementations().values() and model.implementations()["encode"] == "mixed"
+    assert sum("runs in plain operators on 3 x 9 tokens" in each.getMessage() for each in warnings) == 9
 
 
 def a_run_records_its_choice_and_a_resume_keeps_it(patch):
@@ -126,7 +122,7 @@ def a_run_records_its_choice_and_a_resume_keeps_it(patch):
         assert [entry["form"] for entry in manifest["kernel_trials"]] == ["triton", "plain", "plain"]
     log = Path("run/log/rank_0/info.log").read_text()
     assert "linear_attention are not used: its trial crashed" in log
-    assert "take 4.0 ms against the plain form's 3.0 on Ascend910B1, CANN 9.0.0 (virtual NPU)" in log
+    assert "take 4.0 ms against the plain operators' 3.0 on Ascend910B1, CANN 9.0.0 (virtual NPU)" in log
 
 
 def memory_that_nothing_has_written_is_nan(patch):
@@ -157,8 +153,8 @@ CHECKS = [
     memory_that_nothing_has_written_is_nan,
     a_trial_catches_a_kernel_that_is_wrong_only_away_from_the_jobs_own_shape,
     attention_in_a_float16_job_holds_sums_beyond_that_types_range,
-    kernels_and_plain_forms_mix_although_their_x_differs_in_type,
-    a_call_too_large_for_a_launch_runs_the_plain_form,
+    kernels_and_plain_operators_mix_although_their_x_differs_in_type,
+    a_call_too_large_for_a_launch_runs_the_plain_operators,
     a_run_records_its_choice_and_a_resume_keeps_it,
     an_operator_that_would_fall_back_on_the_cpu_is_an_error,
     a_trial_would_show_a_constant_that_stays_on_the_host,

@@ -12,7 +12,7 @@ from dragon_ms.model.transformer.attention import Attention
 from dragon_ms.model.transformer.spec import layer_prefix, layer_weights
 from dragon_ms.model.weights import weight_specs
 from dragon_ms.ops.backends import Backend
-from dragon_ms.ops.common.norm import NormSpec
+from dragon_ms.ops.common import NormSpec
 from dragon_ms.ops.core.axes import over
 from dragon_ms.ops.core.product import Product
 

@@ -1,80 +1,102 @@
-"""The one place that chooses which form of an operator runs."""
+"""A backend builds a model's operators for one kind of device.
+
+Each is a folder here, named for its `device_target` in lower case, whose `backend.py` has a subclass of `Backend`.
+Its implementation of an operator is in the file of the same name in that operator's package.
+"""
 
 import importlib
-import importlib.util
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar
 
+from dragon_ms.config.training.run import ContextSettings
 from dragon_ms.errors import ConfigError
 from dragon_ms.ops.core.spec import OperatorSpec
 
-if TYPE_CHECKING:
-    from dragon_ms.ops.backends.ascend.autotune import Autotuner, Untried
-    from dragon_ms.ops.core.implementation import Implementation
 
-FAST_FORM = {"CPU": "native", "Ascend": "triton"}
-READERS_OF_X = ("linear_attention", "normalized_attention", "gate_decode")
+@dataclass(frozen=True)
+class MicroBatchShape:
+    """What one rank's model is given at a time. The default stands for a prompt."""
+
+    rows: int = 1
+    length: int = 1024
+    carried: bool = True  # whether a state goes in and comes out
+    head_parts: int = 1
+    neuron_parts: int = 1
 
 
-def form_class(spec: OperatorSpec, form: str) -> "type[Implementation] | None":
-    """The class `NativeGateDecode` in `native.py` beside the spec, and so on; None where no such form exists."""
-    module = f"{type(spec).__module__}.{form}"
-    if importlib.util.find_spec(module) is None:
-        return None
-    return getattr(importlib.import_module(module), form.title() + spec.operator.title().replace("_", ""))
+@dataclass(frozen=True, kw_only=True)
+class Autotuning:
+    """For a backend that runs its kernels against the plain operators before it uses them."""
+
+    enabled: bool = True  # False admits every kernel that can be launched, for a graph that is compiled but never run
+    by_speed: bool = True  # False admits a kernel that matches, however slow it is
+    shape: MicroBatchShape = field(default_factory=MicroBatchShape)
+    context: ContextSettings = field(default_factory=ContextSettings)
+    gather: Callable[[Any], list[Any]] = lambda value: [value]  # from this rank's JSON value to every rank's
+    runs_trials: bool = True  # False takes the other ranks' results
+    logs: Path | None = None
+    resumed: Iterable[dict[str, Any]] = ()  # the `trials` of the run that this one continues
 
 
 class Backend:
-    """Builds operators in the fastest form that accepts them, and remembers each choice and its reason."""
+    """Builds each operator fused where it can, and remembers why not elsewhere. This base has no fused operators."""
 
-    def __init__(self, fused_kernels: bool | str = "auto", autotuner: "Autotuner | Untried | None" = None) -> None:
-        import mindspore as ms
+    name: ClassVar[str] = "plain"  # of its fused implementations, in logs and manifests
 
-        self.fused_kernels, self.autotuner = fused_kernels, autotuner
-        self.device = ms.get_context("device_target")
-        self.fast_form = FAST_FORM.get(self.device)
-        if autotuner is None and self.device == "Ascend":  # no kernel runs on a device before it has been tried
-            from dragon_ms.ops.backends.ascend.autotune import Autotuner
-            from dragon_ms.ops.backends.ascend.toolchain import own_device
-
-            self.autotuner = Autotuner(own_device())
-        self.specs: dict[OperatorSpec, str] = {}  # each spec's form
-        self.chosen: dict[str, str] = {}  # each operator's; "mixed" where layers of different sizes differ
-        self.declined: dict[str, str] = {}
-        self._x_is_narrow = False  # whether the latest encode gives x in a type other than float32
+    def __init__(self, device: str, fused_kernels: bool | str, autotuning: Autotuning) -> None:
+        self.device, self.fused_kernels, self.autotuning = device, fused_kernels, autotuning
+        self.declined: dict[str, str] = {}  # by operator, why its plain implementation was built
+        self._built: list[tuple[OperatorSpec, str, Any]] = []
 
     def build(self, spec: OperatorSpec) -> Any:
-        form = "plain"
+        """The Cell that computes `spec`."""
+        name, implementation = "plain", spec.implementation("plain")
         if self.fused_kernels is not False:
-            reason = self._objection(spec)
+            fused = spec.implementation(self.device.lower())
+            reason = self.declines(spec, fused.declines(spec)) if fused else f"none exists for {self.device}"
             if reason is None:
-                form = str(self.fast_form)
+                name, implementation = self.name, fused
             elif self.fused_kernels is True and not spec.optional:
                 raise ConfigError(
-                    f"fused_kernels is true, but {spec.operator} has no fused form here: {reason}. "
+                    f"fused_kernels is true, but {spec.operator} has no fused implementation here: {reason}. "
                     "Set fused_kernels to auto to run the plain operators instead."
                 )
             else:
                 self.declined[spec.operator] = reason
-        self.specs[spec] = form
-        self.chosen[spec.operator] = form if self.chosen.get(spec.operator, form) == form else "mixed"
-        cell = form_class(spec, form)
-        assert cell is not None
-        if spec.operator == "encode":
-            self._x_is_narrow = form == "triton" and spec.compute_dtype != "float32"
-        if self._x_is_narrow and spec.operator in READERS_OF_X and not cell.takes_narrow_x:
-            from dragon_ms.ops.backends.ascend.widened import Widened
+        cell = implementation(spec)
+        self._built.append((spec, name, cell))
+        return cell
 
-            return Widened(cell(spec))
-        return cell(spec)
+    def declines(self, spec: OperatorSpec, own_reason: str | None) -> str | None:
+        """Why the fused implementation is not to run `spec`, or None. `own_reason` is that implementation's answer."""
+        return own_reason
 
-    def _objection(self, spec: OperatorSpec) -> str | None:
-        cell = form_class(spec, self.fast_form) if self.fast_form else None
-        if cell is None:
-            return f"none exists for {self.device}"
-        if self.autotuner is None:
-            return cell.declines(spec)
-        return self.autotuner.objection(spec, cell.declines(spec), must_be_faster=self.fused_kernels is not True)
+    def trials(self) -> list[dict[str, Any]] | None:
+        """What autotuning has found, as JSON. None for a backend that does none."""
+        return None
+
+    @property
+    def specs(self) -> list[OperatorSpec]:
+        return list(dict.fromkeys(spec for spec, _, _ in self._built))
+
+    @property
+    def chosen(self) -> dict[str, str]:
+        """Each operator's implementation. It is "mixed" where layers differ, or where a call fell back on the plain."""
+        chosen: dict[str, str] = {}
+        for spec, name, cell in self._built:
+            fell_back = any(getattr(each, "fallbacks", ()) for _, each in cell.cells_and_names())
+            chosen[spec.operator] = "mixed" if fell_back or chosen.get(spec.operator, name) != name else name
+        return chosen
 
 
-def new_backend(fused_kernels: bool | str = "auto", autotuner: "Autotuner | Untried | None" = None) -> Backend:
-    return Backend(fused_kernels, autotuner)
+def new_backend(fused_kernels: bool | str = "auto", autotuning: Autotuning | None = None) -> Backend:
+    """The backend of this process's device."""
+    import mindspore as ms
+
+    device, kind = ms.get_context("device_target"), Backend
+    if Path(__file__).with_name(device.lower()).is_dir():
+        module = importlib.import_module(f"{__name__}.{device.lower()}.backend")
+        (kind,) = (each for each in Backend.__subclasses__() if each.__module__ == module.__name__)
+    return kind(device, fused_kernels, autotuning or Autotuning())

@@ -1,7 +1,7 @@
 """Dropout as a pure function of (seed, step, sample, position, layer, neuron).
 
 The host hashes each token and each neuron to a key of two 15-bit halves. An element's random number is the inner
-product of its two keys modulo 2**15. That needs no random state and never overflows int32, so every form, device and
+product of its two keys modulo 2**15. That needs no random state and never overflows int32, so every backend and
 parallel layout drops the same elements.
 """
 

@@ -1,4 +1,4 @@
-"""Small tagged Cells that the state-space operators cut, pad and mask their sequences with."""
+"""Small tagged Cells with which operators cut, pad, mask and cast their operands."""
 
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
@@ -41,7 +41,7 @@ class Span(nn.Cell):
         extra = stop - values.shape[self.axis]
         if extra > 0:
             # A constant of the full shape would be built whole on every rank before it was sliced.
-            zeros = ops.zeros((extra,) + (1,) * self.later, ms.float32)
+            zeros = ops.zeros((extra,) + (1,) * self.later, values.dtype)
             values = self.join((values, self.clear(self.inside(ops.stop_gradient(values), 0, 1), zeros)))
         return self.inside(values, start, stop)
 
@@ -70,3 +70,26 @@ class TokenFlags(nn.Cell):
         ends = self.to_float(lengths.reshape(-1, 1), ms.float32)
         real = self.to_float(self.is_before(counting(resets.shape[1]), ends), ms.float32)
         return ops.stop_gradient(real), ops.stop_gradient(self.multiply(self.to_float(resets, ms.float32), real))
+
+
+class Remainder(nn.Cell):
+    """int32 values modulo `modulus`, as a mask: CANN's FloorMod is a division, for at most a million elements."""
+
+    def __init__(self, axes: str, modulus: int) -> None:
+        super().__init__()
+        assert modulus & (modulus - 1) == 0
+        self.mask, self.keep = Tensor(modulus - 1, ms.int32), over(ops.BitwiseAnd(), axes, "")
+
+    def construct(self, values: Tensor) -> Tensor:
+        return self.keep(values, self.mask)
+
+
+class ToFloat32(nn.Cell):
+    """For a reader of x, which a backend may keep in the compute type."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.cast = over(ops.Cast(), "hbtn")
+
+    def construct(self, x: Tensor) -> Tensor:
+        return x if x.dtype == ms.float32 else self.cast(x, ms.float32)

@@ -1,7 +1,6 @@
 """Measures each feature's gated activity y, which the fused operators never write to memory."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 from mindspore import Parameter, Tensor, nn, ops
@@ -10,38 +9,23 @@ from dragon_ms.config import BDHSettings
 from dragon_ms.data import Batch
 from dragon_ms.inference.scoring import Scorer
 from dragon_ms.model.bdh.model import BDH
-from dragon_ms.ops.backends import Backend
-from dragon_ms.ops.bdh.gate_decode import GateDecodeSpec
-from dragon_ms.ops.core.spec import OperatorSpec
+from dragon_ms.ops.backends import new_backend
+from dragon_ms.ops.bdh.gate_decode.plain import probe_neurons
 
 
-class _RecordingGate(nn.Cell):
-    """y = x g. It adds to `sums` [3, N], over heads, rows and tokens: y, |y - centre|, and 1."""
+class _Totals(nn.Cell):
+    """A probe that adds to `sums` [3, N], over heads, rows and tokens: y, |y - centre|, and 1."""
 
     def __init__(self, centre: Parameter, sums: Parameter) -> None:
         super().__init__(auto_prefix=False)
         self.centre, self.sums = centre, sums
 
-    def construct(self, x: Tensor, g: Tensor) -> Tensor:
-        y = x * g
+    def construct(self, x: Tensor, y: Tensor) -> Tensor:
         neurons = y.shape[-1]  # fewer than N in a layer that fan-out narrows
         flat = y.reshape(-1, neurons)
         sums = ops.stack([flat.sum(0), ops.abs(flat - self.centre[:neurons]).sum(0), ops.ones(neurons) * flat.shape[0]])
         ops.assign_add(self.sums, ops.pad(sums, (0, self.centre.shape[0] - neurons)))
         return y
-
-
-class _RecordingBackend(Backend):
-    def __init__(self, centre: Parameter, sums: Parameter) -> None:
-        super().__init__(fused_kernels=False)
-        self._centre, self._sums = centre, sums
-
-    def build(self, spec: OperatorSpec) -> Any:
-        form = super().build(spec)
-        if isinstance(spec, GateDecodeSpec):
-            del form.gate
-            form.gate = _RecordingGate(self._centre, self._sums)
-        return form
 
 
 class ActivityMeter:
@@ -51,7 +35,8 @@ class ActivityMeter:
         features = settings.latent_per_head
         self._centre = Parameter(Tensor(np.zeros(features, np.float32)), "activity_centre", requires_grad=False)
         self._sums = Parameter(Tensor(np.zeros((3, features), np.float32)), "activity_sums", requires_grad=False)
-        self._twin = BDH(settings, backend=_RecordingBackend(self._centre, self._sums))
+        self._twin = BDH(settings, backend=new_backend(fused_kernels=False))
+        probe_neurons(self._twin, _Totals(self._centre, self._sums))
         self._read = Scorer(self._twin, 1, chunk_size)
 
     def __call__(self, weights: Mapping[str, np.ndarray], batch: Batch, centre: np.ndarray) -> np.ndarray | None:

@@ -13,8 +13,7 @@ from dragon_ms.config import Config
 from dragon_ms.config.training.optimization import LossScale
 from dragon_ms.model.language_model import LanguageModel
 from dragon_ms.model.weights import weight_specs
-from dragon_ms.ops.common.adamw import AdamwSpec
-from dragon_ms.ops.common.sum_of_squares import SumOfSquaresSpec
+from dragon_ms.ops.common import AdamwSpec, SumOfSquaresSpec
 from dragon_ms.train.optim.muon import Momentum, matrix_shape, muon_targets, muon_update
 from dragon_ms.train.optim.rates import Rates
 

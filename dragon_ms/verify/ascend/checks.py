@@ -9,13 +9,39 @@ from typing import Any
 
 import numpy as np
 
-from dragon_ms.ops.backends.ascend.calls import Call
-from dragon_ms.ops.backends.ascend.cases import worst_error
-from dragon_ms.ops.backends.ascend.runner import Launch, Runner, Variant
+from dragon_ms.ops.backends.ascend.calls import Call, worst_error
+from dragon_ms.ops.backends.ascend.runner import Launch, Runner, Variant, poisoned
 from dragon_ms.verify.ascend import hivm
 from dragon_ms.verify.ascend.interpreter import Interpreter
 from dragon_ms.verify.ascend.lowering import CHIPS, Rejected, lower
-from dragon_ms.verify.ascend.simulator import Simulator
+
+
+def _contents(args: list[Any]) -> list[bytes]:
+    return [arg.tobytes() for arg in args if isinstance(arg, np.ndarray)]
+
+
+class Simulator:
+    """Runs every launch in both orders of the cores, which must agree bit for bit. Raises Rejected or Fault."""
+
+    def __init__(self, chip: str = CHIPS[0]) -> None:
+        self.chip = chip
+
+    def empty(self, shape: tuple[int, ...], dtype: str) -> np.ndarray:
+        return poisoned(shape, dtype)
+
+    def launch(self, kernel: Any, programs: int, *args: Any, **constants: Any) -> None:
+        module = lower(Variant.of(Launch(kernel, programs, args, constants)), self.chip)
+        given = [arg for arg in args if arg is not None]
+        copies = [arg.copy() if isinstance(arg, np.ndarray) else arg for arg in given]
+        try:
+            hivm.run(module, programs, given)
+            if len(module.entries) > 1:
+                hivm.run(module, programs, copies, cube_first=False)
+                if _contents(given) != _contents(copies):
+                    raise hivm.Fault("the result depends on which core runs first")
+        except hivm.Fault as fault:
+            raise hivm.Fault(f"{kernel.__name__} {constants}: {fault}") from None
+
 
 TOLERANCES = {"float32": 1e-5, "float16": 3e-3, "bfloat16": 2e-2}  # of each tensor's largest value in the reference
 
@@ -27,7 +53,7 @@ class KernelReport:
     on_chip: dict[str, int] = field(default_factory=lambda: dict.fromkeys(hivm.ON_CHIP_BYTES, 0))
     scalar_loops: int = 0
     cube_products: int = 0
-    difference: float | None = None  # between its tensors in the interpreter and in the compiled form
+    difference: float | None = None  # between its tensors in the interpreter and in the compiled code
 
 
 @dataclass

@@ -1,7 +1,5 @@
-"""Compares a form of an operator with its float64 reference: every output and every gradient, in graph mode."""
+"""Compares an implementation with its float64 reference: every output and every gradient, in graph mode."""
 
-import importlib
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,14 +8,10 @@ from mindspore import Tensor, nn
 
 from dragon_ms.ops.backends import Backend
 from dragon_ms.ops.core.implementation import OutputsAndGradients
-from dragon_ms.ops.core.reference import Array, relative_error
+from dragon_ms.ops.core.reference import Array, as_tuple, relative_error
 from dragon_ms.ops.core.spec import OperatorSpec
 
 TOLERANCE = 2e-5  # of the largest expected value, in float32
-
-
-def as_tuple(values: Any) -> tuple[Any, ...]:
-    return tuple(values) if isinstance(values, tuple | list) else (values,)
 
 
 def widened(arrays: tuple[Array, ...]) -> list[Array]:
@@ -35,14 +29,11 @@ class Check:
     def cell(self, backend: Backend) -> nn.Cell:
         return backend.build(self.spec)
 
-    def reference(self, function: str) -> Callable[..., Any]:
-        return getattr(importlib.import_module(f"{type(self.spec).__module__}.reference"), function)
-
     def forward(self, *arguments: Array) -> Any:
-        return self.reference("forward")(self.spec, *arguments)
+        return self.spec.forward(*arguments)
 
     def backward(self, *arguments_and_d_outputs: Array) -> Any:
-        return self.reference("backward")(self.spec, *arguments_and_d_outputs)
+        return self.spec.backward(*arguments_and_d_outputs)
 
     def errors(self, backend: Backend) -> tuple[float, float]:
         """The worst relative error among the outputs, and among the gradients."""

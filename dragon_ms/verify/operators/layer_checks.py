@@ -1,6 +1,6 @@
 """Checks of a BDH layer's operators and of those around it, at ragged sizes.
 
-x is passed between operators in each form's own representation, so its readers are checked behind `encode`.
+x is passed between operators in the backend's own format, so its readers are checked behind `encode`.
 """
 
 from dataclasses import dataclass
@@ -10,15 +10,10 @@ import numpy as np
 from mindspore import Parameter, Tensor, nn, ops
 
 from dragon_ms.ops.backends import Backend
-from dragon_ms.ops.bdh.encode import EncodeSpec
-from dragon_ms.ops.bdh.encode import reference as encode
+from dragon_ms.ops.bdh.encode import EncodeSpec, PackSpec
 from dragon_ms.ops.bdh.gate_decode import GateDecodeSpec
 from dragon_ms.ops.bdh.linear_attention import LinearAttentionSpec
-from dragon_ms.ops.bdh.pack import PackSpec
-from dragon_ms.ops.common.adamw import AdamwSpec
-from dragon_ms.ops.common.cross_entropy import CrossEntropySpec
-from dragon_ms.ops.common.norm import NormSpec
-from dragon_ms.ops.common.sum_of_squares import SumOfSquaresSpec
+from dragon_ms.ops.common import AdamwSpec, CrossEntropySpec, NormSpec, SumOfSquaresSpec
 from dragon_ms.ops.core import dropout
 from dragon_ms.ops.core.reference import Array
 from dragon_ms.verify.operators.check import Check, widened, worst_error
@@ -92,12 +87,12 @@ class GateCheck(Check):
         return Gating(backend, self.spec)
 
     def forward(self, *arguments: Array) -> Any:
-        return super().forward(encode.forward(ENCODE, *arguments[:2]), *arguments[2:])
+        return super().forward(ENCODE.forward(*arguments[:2]), *arguments[2:])
 
     def backward(self, *arguments: Array) -> Any:
         u, encoder, *rest = arguments
-        d_x, *others = super().backward(encode.forward(ENCODE, u, encoder), *rest)
-        return *encode.backward(ENCODE, u, encoder, d_x), *others
+        d_x, *others = super().backward(ENCODE.forward(u, encoder), *rest)
+        return *ENCODE.backward(u, encoder, d_x), *others
 
 
 @dataclass(frozen=True)
@@ -117,14 +112,14 @@ class AttentionCheck(Check):
 
     def forward(self, *arguments: Array) -> Any:
         u, encoder, *rest = arguments
-        outputs = super().forward(encode.forward(ENCODE, u, encoder), u, self.frequencies, *rest, *self.empty_state)
+        outputs = super().forward(ENCODE.forward(u, encoder), u, self.frequencies, *rest, *self.empty_state)
         return outputs[0] if self.empty_state else outputs
 
     def backward(self, *arguments: Array) -> Any:
         u, encoder, *rest = arguments
         rest = [*rest[:3], *self.empty_state, *rest[3:], *self.empty_state]
-        d_x, d_u, d_state = super().backward(encode.forward(ENCODE, u, encoder), u, self.frequencies, *rest)
-        d_u_through_x, d_encoder = encode.backward(ENCODE, u, encoder, d_x)
+        d_x, d_u, d_state = super().backward(ENCODE.forward(u, encoder), u, self.frequencies, *rest)
+        d_u_through_x, d_encoder = ENCODE.backward(u, encoder, d_x)
         return (d_u + d_u_through_x, d_encoder, d_state)[: 2 if self.empty_state else 3]
 
 
@@ -142,14 +137,14 @@ class AdamwCheck(Check):
     def errors(self, backend: Backend) -> tuple[float, float]:
         cell = Updating(self.cell(backend), *self.arguments[:3])
         cell(*map(Tensor, self.arguments[3:])).asnumpy()
-        expected = self.reference("forward")(*widened(self.arguments))
+        expected = self.forward(*widened(self.arguments))
         return worst_error((cell.weight, cell.mean, cell.square), expected), 0.0
 
 
 class SumCheck(Check):
     def errors(self, backend: Backend) -> tuple[float, float]:
         total = self.cell(backend)(*map(Tensor, self.arguments))
-        return worst_error([total], [self.reference("forward")(*widened(self.arguments))]), 0.0
+        return worst_error([total], [self.forward(*widened(self.arguments))]), 0.0
 
 
 def checks() -> list[Check]:

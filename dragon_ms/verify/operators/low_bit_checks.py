@@ -1,4 +1,4 @@
-"""Checks of the low-bit operators at ragged sizes. They run as one chain, since x is in its form's representation."""
+"""Checks of the low-bit operators at ragged sizes. They run as one chain, since x is in its backend's format."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,12 +9,8 @@ from mindspore import Tensor, nn
 from dragon_ms.ops.backends import Backend
 from dragon_ms.ops.core import dropout
 from dragon_ms.ops.core.reference import Array
-from dragon_ms.ops.low_bit.common import FLOAT_BITS, Formats
-from dragon_ms.ops.low_bit.common.quantisers import weight_scale
-from dragon_ms.ops.low_bit.encode import LowBitEncodeSpec
-from dragon_ms.ops.low_bit.encode import reference as encode
-from dragon_ms.ops.low_bit.gate_decode import LowBitGateDecodeSpec
-from dragon_ms.ops.low_bit.scale import LowBitScaleSpec
+from dragon_ms.ops.low_bit import LowBitEncodeSpec, LowBitGateDecodeSpec, LowBitScaleSpec
+from dragon_ms.ops.low_bit.formats import FLOAT_BITS, Formats, weight_scale
 from dragon_ms.verify.operators.check import Check, widened, worst_error
 
 HEADS, ROWS, LENGTH, WIDTH, NEURONS = 2, 2, 66, 21, 70
@@ -50,14 +46,14 @@ class LowBitCheck(Check):
         return Chain(backend, self)
 
     def forward(self, *arguments: Array) -> Any:
-        x = encode.forward(self.encode, arguments[0], arguments[1], self.scales[0])
+        x = self.encode.forward(arguments[0], arguments[1], self.scales[0])
         return x, super().forward(x, *arguments[2:5], *self.scales[1:], *arguments[5:])
 
     def backward(self, *arguments: Array) -> Any:
         u, encoder, *rest, d_x, d_output = arguments
-        x = encode.forward(self.encode, u, encoder, self.scales[0])
+        x = self.encode.forward(u, encoder, self.scales[0])
         d_x_from_gate, *others = super().backward(x, *rest[:3], *self.scales[1:], *rest[3:], d_output)
-        return *encode.backward(self.encode, u, encoder, self.scales[0], d_x + d_x_from_gate), *others
+        return *self.encode.backward(u, encoder, self.scales[0], d_x + d_x_from_gate), *others
 
 
 class ScaleCheck(Check):

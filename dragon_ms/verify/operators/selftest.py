@@ -1,4 +1,4 @@
-"""Every operator's fast form on this device against its reference."""
+"""Every operator's fused implementation on this device against its reference."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -10,7 +10,7 @@ from dragon_ms.verify.operators.check import TOLERANCE, Check
 
 class Result(NamedTuple):
     check: Check
-    form: str
+    implementation: str
     output_error: float
     gradient_error: float
 

@@ -11,14 +11,13 @@ pytest.importorskip("ascendnpuir", reason=compiler_missing())
 
 import triton.language as tl
 
-from dragon_ms.ops.backends.ascend.calls import Call
-from dragon_ms.ops.backends.ascend.cases import worst_error
+from dragon_ms.ops.backends.ascend.calls import Call, worst_error
 from dragon_ms.ops.backends.ascend.runner import Launch, Placeholder, Variant, numpy_type
 from dragon_ms.ops.backends.ascend.tiles import counting, kernel, load_tile, store_tile
 from dragon_ms.ops.bdh.encode import EncodeSpec
 from dragon_ms.verify.ascend import checks, hivm, lowering
+from dragon_ms.verify.ascend.checks import Simulator
 from dragon_ms.verify.ascend.interpreter import Interpreter
-from dragon_ms.verify.ascend.simulator import Simulator
 
 LENGTH, SIZE = 100, 32
 
@@ -108,7 +107,7 @@ def test_selftest_fails_and_names_the_kernel_when_the_compiler_drops_an_operatio
 
     words = "selftest", "--target", "ascend", "--simulate", "--dtype", "float32", "--only", "encode-threshold"
     sound = dragon(*words)
-    monkeypatch.setattr("dragon_ms.verify.ascend.simulator.lower", faulty)
+    monkeypatch.setattr("dragon_ms.verify.ascend.checks.lower", faulty)
     broken = dragon(*words)
     report = checks.simulated(Call(EncodeSpec(heads=2, width=21, neurons=70, threshold=0.1), 3, 37))
 

@@ -13,14 +13,14 @@ import pytest
 from dragon_ms import runtime
 from dragon_ms.config.training.run import ContextSettings
 from dragon_ms.errors import ConfigError
-from dragon_ms.ops.backends import new_backend
+from dragon_ms.ops.backends import Autotuning, MicroBatchShape
 from dragon_ms.ops.backends.ascend import toolchain, trial
 from dragon_ms.ops.backends.ascend.autotune import Autotuner
-from dragon_ms.ops.backends.ascend.calls import Call, Piece
+from dragon_ms.ops.backends.ascend.calls import Call
 from dragon_ms.ops.backends.ascend.trial import Outcome
 from dragon_ms.ops.bdh.encode import EncodeSpec
 from dragon_ms.ops.ssm.normalized_attention import NormalizedAttentionSpec
-from dragon_ms.train.step.kernel_choice import job_piece
+from dragon_ms.train.step.kernel_choice import micro_batch_shape
 from tests.train.tiny import tiny_config
 
 SPEC = EncodeSpec(heads=2, width=16, neurons=64)
@@ -52,6 +52,10 @@ def packages(monkeypatch):
     return versions
 
 
+def tuner(**settings):
+    return Autotuner(Autotuning(**settings))
+
+
 def warnings(caplog):
     return [record.getMessage() for record in caplog.records if record.levelno == logging.WARNING]
 
@@ -61,11 +65,11 @@ def warnings(caplog):
     [(FASTER, True, "triton"), (SLOWER, True, "plain"), (SLOWER, False, "triton"), (WRONG, False, "plain")],
 )
 def test_kernels_must_match_and_under_auto_be_faster(trials, caplog, outcome, must_be_faster, form):
-    trials.outcomes, autotuner = [outcome], Autotuner(CPU)
+    trials.outcomes, autotuner = [outcome], tuner(by_speed=must_be_faster)
 
-    reasons = {autotuner.objection(SPEC, None, must_be_faster) for _ in range(8)}
+    reasons = {autotuner.declines(SPEC) for _ in range(8)}
 
-    (entry,) = autotuner.record()
+    (entry,) = autotuner.trials()
     assert (entry["form"], entry["triton_ms"], {entry["reason"]}) == (form, outcome.triton_ms, reasons)
     assert (reasons == {None}) == (form == "triton")
     assert len(trials.calls) == 1
@@ -74,7 +78,7 @@ def test_kernels_must_match_and_under_auto_be_faster(trials, caplog, outcome, mu
 
 @pytest.mark.parametrize(("declined", "rows", "reason"), [("too old", 1, "too old"), (None, 100, "too many rows")])
 def test_what_cannot_be_launched_is_not_tried(trials, caplog, declined, rows, reason):
-    assert Autotuner(CPU, Piece(rows=rows)).objection(SPEC, declined, True) == reason
+    assert tuner(shape=MicroBatchShape(rows=rows)).declines(SPEC, declined) == reason
     assert not trials.calls
     assert warnings(caplog) == [f"The Triton kernels of encode are not used: {reason}"]
 
@@ -83,7 +87,7 @@ def test_what_cannot_be_launched_is_not_tried(trials, caplog, declined, rows, re
     ("outcomes", "declined", "reason"),
     [
         ([FASTER, FASTER], None, None),
-        ([FASTER, SLOWER], None, "its kernels took 4.0 ms against the plain form's 3.0 on a 910B"),
+        ([FASTER, SLOWER], None, "its kernels took 4.0 ms against the plain operators' 3.0 on a 910B"),
         ([FASTER, WRONG], None, "on rank 1, its x is off"),
         ([FASTER, FASTER], "too old", "on rank 1, too old"),
     ],
@@ -97,8 +101,8 @@ def test_all_ranks_choose_alike(trials, outcomes, declined, reason):
             everyone.wait()
             return [json.loads(board[each]) for each in (0, 1)]
 
-        autotuner = Autotuner(ContextSettings(device_id=index), gather=gather)
-        return autotuner.objection(SPEC, declined if index else None, True), autotuner.record()
+        autotuner = tuner(context=ContextSettings(device_id=index), gather=gather)
+        return autotuner.declines(SPEC, declined if index else None), autotuner.trials()
 
     with ThreadPoolExecutor(2) as pool:
         first, second = pool.map(rank, (0, 1))
@@ -112,41 +116,41 @@ def test_all_ranks_choose_alike(trials, outcomes, declined, reason):
     [(FASTER, SLOWER, "triton", True), (SLOWER, FASTER, "plain", False), (FASTER, WRONG, "plain", True)],
 )
 def test_a_resume_keeps_the_choice_unless_the_kernels_have_gone_wrong(trials, before, now, form, tried_again):
-    trials.outcomes, first = [before], Autotuner(CPU)
-    first.objection(SPEC, None, True)
-    trials.outcomes, resumed = [now], Autotuner(CPU, kept=json.loads(json.dumps(first.record())))
+    trials.outcomes, first = [before], tuner()
+    first.declines(SPEC)
+    trials.outcomes, resumed = [now], tuner(resumed=json.loads(json.dumps(first.trials())))
 
-    assert (resumed.objection(SPEC, None, True) is None) == (form == "triton")
-    assert resumed.record()[0]["form"] == form
+    assert (resumed.declines(SPEC) is None) == (form == "triton")
+    assert resumed.trials()[0]["form"] == form
     assert len(trials.calls) == 1 + tried_again
 
 
 def test_a_rank_that_shares_its_host_takes_the_first_ones_word(trials):
-    autotuner = Autotuner(CPU, gather=lambda own: [asdict(SLOWER), own], tries=False)
+    autotuner = tuner(gather=lambda own: [asdict(SLOWER), own], runs_trials=False)
 
-    assert "took 4.0 ms" in autotuner.objection(SPEC, None, True)
+    assert "took 4.0 ms" in autotuner.declines(SPEC)
     assert not trials.calls
 
 
 def test_a_rehearsal_uses_kernels_that_match_however_slow(trials):
     trials.outcomes = [SLOWER]
 
-    assert Autotuner(CPU, races=False).objection(SPEC, None, True) is None
+    assert tuner(by_speed=False).declines(SPEC) is None
 
 
-def test_the_trial_has_the_shape_of_one_ranks_piece(trials):
+def test_the_trial_has_the_shape_of_one_ranks_micro_batch(trials):
     mesh = {"use_parallel": True, "parallel": {"parallel_mode": 1}, "training": {"tbptt_chunk_size": 4}}
-    by_neurons = job_piece(tiny_config({**mesh, "parallel_config": {"model_parallel": 2}}))
-    by_heads = job_piece(
+    by_neurons = micro_batch_shape(tiny_config({**mesh, "parallel_config": {"model_parallel": 2}}))
+    by_heads = micro_batch_shape(
         tiny_config({**mesh, "parallel_config": {"model_parallel": 2, "model_parallel_axis": "heads"}})
     )
 
-    Autotuner(CPU, by_neurons).objection(SPEC, None, True)
-    core = by_heads.call(NormalizedAttentionSpec(heads=2, width=16, neurons=64)).spec
+    tuner(shape=by_neurons).declines(SPEC)
+    core = Call.at(NormalizedAttentionSpec(heads=2, width=16, neurons=64), by_heads).spec
 
     assert trials.calls == [Call(EncodeSpec(heads=2, width=16, neurons=32), rows=2, length=4, carried=True)]
     assert (core.operator, core.heads, core.key_width) == ("decayed_attention", 1, 64)
-    assert job_piece(tiny_config()) == Piece(rows=2, length=16, carried=False)
+    assert micro_batch_shape(tiny_config()) == MicroBatchShape(rows=2, length=16, carried=False)
 
 
 @pytest.mark.parametrize(
@@ -186,11 +190,11 @@ def test_a_device_needs_the_mindspore_launcher(packages, versions, advice):
     assert advice in missing if advice else missing is None
 
 
-def on_ascend(fused_kernels):
+def on_ascend(fused_kernels, **autotuning):
     runtime.configure()
-    backend = new_backend(fused_kernels, Autotuner(CPU))
-    backend.fast_form = "triton"
-    return backend
+    from dragon_ms.ops.backends.ascend.backend import AscendBackend
+
+    return AscendBackend("Ascend", fused_kernels, Autotuning(**autotuning))
 
 
 def test_without_triton_auto_falls_back_and_true_says_what_to_install(packages):
@@ -208,6 +212,15 @@ def test_true_is_an_error_where_the_kernels_fail_their_trial(trials, packages, m
 
     with pytest.raises(ConfigError, match="its x is off"):
         on_ascend(True).build(SPEC)
+
+
+def test_a_plan_names_no_kernel_that_the_jobs_shape_is_too_large_for(trials, packages, monkeypatch):
+    packages["triton-ascend"] = "3.2.1"
+    monkeypatch.setattr(toolchain, "import_failure", lambda: None)
+    backend = on_ascend("auto", enabled=False, shape=MicroBatchShape(rows=100))
+    backend.build(SPEC)
+
+    assert (backend.chosen, backend.declined, trials.calls) == ({"encode": "plain"}, {"encode": "too many rows"}, [])
 
 
 def test_choosing_needs_neither_triton_nor_mindspore():

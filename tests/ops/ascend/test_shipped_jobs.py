@@ -29,7 +29,7 @@ def calls_of(file, memory=None):
 
 def faults(calls, chip):
     """Evaluation and generation are included."""
-    everything = [each for call in calls for each in (call, *call.companions())]
+    everything = [each for call in calls for each in (call, *call.edge_cases())]
     return checks.compiled([launch for call in everything for launch in call.launches()], chip).faults
 
 
@@ -49,7 +49,7 @@ def test_the_jobs_run_the_very_code_that_the_selftest_executes():
     checked = set().union(*(call.variants() for call in suite.simulated_calls("bfloat16").values()))
     for file in FILES:
         for call in calls_of(file):
-            assert call.variants().union(*(each.variants() for each in call.companions())) <= checked, file
+            assert call.variants().union(*(each.variants() for each in call.edge_cases())) <= checked, file
 
 
 def test_a_job_is_checked_at_one_ranks_share():

@@ -1,6 +1,5 @@
 """Runs a state-space operator as its reference or as one of its forms, on NumPy arrays."""
 
-import importlib
 from functools import cache
 
 import mindspore as ms
@@ -18,16 +17,16 @@ def assert_close(actual, expected, tolerance=TOLERANCE):
 
 class Reference:
     def __init__(self, spec):
-        self.spec, self.module = spec, importlib.import_module(f"{type(spec).__module__}.reference")
+        self.spec = spec
 
     def forward(self, arguments):
-        return as_tuple(self.module.forward(self.spec, *widened(arguments)))
+        return as_tuple(self.spec.forward(*widened(arguments)))
 
     def backward(self, arguments, d_outputs):
-        return self.module.backward(self.spec, *widened(arguments), *widened(d_outputs))
+        return self.spec.backward(*widened(arguments), *widened(d_outputs))
 
 
-class Form:
+class Built:
     def __init__(self, spec, form):
         backend = new_backend(fused_kernels=form == "native")
         self.cell = check_of("", spec, ()).cell(backend)
@@ -45,7 +44,7 @@ class Form:
 
 @cache
 def runner(spec, form):
-    return Reference(spec) if form == "reference" else Form(spec, form)
+    return Reference(spec) if form == "reference" else Built(spec, form)
 
 
 def tensors(arrays):

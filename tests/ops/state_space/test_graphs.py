@@ -11,5 +11,5 @@ from dragon_ms.verify.operators import selftest, state_space_checks
 def test_a_compiled_cpp_form_matches_its_reference(check):
     runtime.configure()
     result = selftest.run_check(check, fused_kernels=True)
-    assert result.form == "native"
+    assert result.implementation == "native"
     assert result.passed, result[2:]

@@ -10,8 +10,7 @@ from dragon_ms.ops.ssm.normalized_attention import NormalizedAttentionSpec
 from dragon_ms.ops.ssm.selective_scan import SelectiveScanSpec
 from dragon_ms.ops.ssm.state_space_dual import StateSpaceDualSpec
 from dragon_ms.verify.operators.check import as_tuple, widened
-from dragon_ms.verify.operators.state_space_checks import check_of
-from dragon_ms.verify.operators.state_space_samples import SPECS, Draws, arguments
+from dragon_ms.verify.operators.state_space_checks import SPECS, Draws, arguments, check_of
 from tests.eager import eager_mode
 from tests.ops.state_space.runs import assert_close, runner, seeds_for
 from tests.tiers import sweep

@@ -3,7 +3,7 @@
 from typing import Literal
 
 from dragon_ms.config.model.low_bit import UNQUANTISED, WEIGHT_OF_TARGET, Quant
-from dragon_ms.ops.low_bit.common import ACTIVATION_LEVELS, FLOAT_BITS, SAVED_BITS, WEIGHT_BITS, Formats
+from dragon_ms.ops.low_bit.formats import ACTIVATION_LEVELS, FLOAT_BITS, SAVED_BITS, WEIGHT_BITS, Formats
 
 Runtime = Literal[
     "fake_quant_reference", "packed_reference", "packed_native_inference", "packed_native_training_forward"

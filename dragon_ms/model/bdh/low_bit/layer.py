@@ -12,10 +12,8 @@ from dragon_ms.model.bdh.low_bit.formats import product_formats, quantised_weigh
 from dragon_ms.ops.backends import Backend
 from dragon_ms.ops.bdh.encode import EncodeSpec
 from dragon_ms.ops.bdh.gate_decode import GateDecodeSpec
-from dragon_ms.ops.low_bit.common import Formats
-from dragon_ms.ops.low_bit.encode import LowBitEncodeSpec
-from dragon_ms.ops.low_bit.gate_decode import LowBitGateDecodeSpec
-from dragon_ms.ops.low_bit.scale import LowBitScaleSpec
+from dragon_ms.ops.low_bit import LowBitEncodeSpec, LowBitGateDecodeSpec, LowBitScaleSpec
+from dragon_ms.ops.low_bit.formats import Formats
 
 Weights = Mapping[str, Parameter]
 

@@ -17,8 +17,7 @@ from dragon_ms.model.declarations import WeightSpec
 from dragon_ms.model.state import State
 from dragon_ms.model.stepper import GraphStepper, Stepper
 from dragon_ms.model.weights import check_fit, weight_specs
-from dragon_ms.ops.low_bit.common import words_for
-from dragon_ms.ops.low_bit.common.quantisers import pack_words, unpack
+from dragon_ms.ops.low_bit.formats import pack_words, unpack, words_for
 
 
 class PackedBDH(BDH):

@@ -7,8 +7,7 @@ import numpy as np
 
 from dragon_ms.model.declarations import Shape
 from dragon_ms.ops.core.reference import Array
-from dragon_ms.ops.low_bit.common import SCALE_FACTORS
-from dragon_ms.ops.low_bit.common.quantisers import INT8_LIMIT, pack, unpack, weight_codes, weight_scale
+from dragon_ms.ops.low_bit.formats import INT8_LIMIT, SCALE_FACTORS, pack, unpack, weight_codes, weight_scale
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from dragon_ms.model.bdh.low_bit.formats import product_formats, quantised_weigh
 from dragon_ms.model.state import block_state_specs
 from dragon_ms.native import instruction_sets
 from dragon_ms.ops.backends.cpu.sparse import BLOCK, PACKED_WIDTH, block_count
-from dragon_ms.ops.low_bit.common import words_for
+from dragon_ms.ops.low_bit.formats import words_for
 
 Json = dict[str, Any]
 

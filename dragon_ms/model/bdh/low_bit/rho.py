@@ -10,10 +10,9 @@ from dragon_ms.model.bdh.low_bit.rho_spec import COMPRESSED_BITS
 from dragon_ms.model.bdh.memories.base import LayerState
 from dragon_ms.model.declarations import StateSpec
 from dragon_ms.ops.core.axes import over
-from dragon_ms.ops.core.remainder import Remainder
-from dragon_ms.ops.low_bit.common import SMALLEST_SCALE
-from dragon_ms.ops.low_bit.common.plain import Codes, Fields
-from dragon_ms.ops.low_bit.common.quantisers import INT8_LIMIT
+from dragon_ms.ops.core.sequence import Remainder
+from dragon_ms.ops.low_bit.formats import INT8_LIMIT, SMALLEST_SCALE
+from dragon_ms.ops.low_bit.plain import Codes, Fields
 
 
 class HalfRho(nn.Cell):

@@ -13,9 +13,9 @@ from dragon_ms.model.draws import firing_thresholds
 from dragon_ms.model.language_model import TokenMetadata
 from dragon_ms.model.state import state_specs
 from dragon_ms.ops.backends import Backend
+from dragon_ms.ops.bdh.encode import PackSpec
 from dragon_ms.ops.bdh.encode.plain import Firing
 from dragon_ms.ops.bdh.gate_decode.plain import KeyedDropout
-from dragon_ms.ops.bdh.pack import PackSpec
 
 _LEAST_MEAN_SQUARE = 1e-12
 

@@ -1,9 +1,8 @@
-"""Triton kernels on Ascend, and the means to check them without a device.
+"""Triton kernels on Ascend.
 
-An operator's Triton form is a function of a `Runner` and tensors: it allocates its outputs and launches kernels.
-The same function runs on a device (`device`), in Triton's interpreter (`interpreter`), as the Ascend compiler's
-output (`simulator`), and on shapes alone (`runner.Tracer`).
+An operator's `ascend_kernels` has `forward` and `backward`, functions of a `Runner` and tensors that allocate their
+outputs and launch kernels. The same function runs on a `device`, on shapes alone (`runner.Tracer`), and without a
+device in `verify.ascend`. Its `case` draws the inputs with which it is checked.
 
-`binding` puts those functions into graphs. `referee` chooses among the forms on a device, by a `trial` of each.
-`checks` runs the calls of `suite` without one.
+`backend` puts those functions into graphs, and `autotune` admits them after a `trial` on the device.
 """

@@ -1,19 +1,126 @@
-"""The size of a call to an operator, and the calls that one rank of a job makes."""
+"""Calls to an operator's kernels: their sizes, their inputs, and what the float64 reference makes of those."""
 
 from __future__ import annotations
 
+import functools
+import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from dragon_ms.ops.backends.ascend.cases import Case, make_case
-from dragon_ms.ops.backends.ascend.runner import Launch, Tracer, Unsupported, Variant
-from dragon_ms.ops.backends.ascend.values import Shapes, Values
-from dragon_ms.ops.bdh.encode import EncodeSpec
-from dragon_ms.ops.bdh.gate_decode import GateDecodeSpec
-from dragon_ms.ops.bdh.linear_attention import LinearAttentionSpec
-from dragon_ms.ops.ssm.decayed_attention import DecayedAttentionSpec
+import numpy as np
+
+from dragon_ms.ops.backends import MicroBatchShape
+from dragon_ms.ops.backends.ascend.runner import (
+    Array,
+    Launch,
+    Placeholder,
+    Runner,
+    Tracer,
+    Unsupported,
+    Variant,
+    numpy_type,
+)
+from dragon_ms.ops.core.reference import as_tuple, relative_error
+from dragon_ms.ops.core.spec import OperatorSpec
 
 TWO_CHUNKS = 530  # tokens: the longest chunk and a ragged tail
+_POOL = 1_000_003  # random numbers drawn for one tensor; a larger one repeats them, out of step with its rows
+
+Shape = tuple[int, ...]
+
+
+class Values:
+    """Draws a case's tensors, rounded to the compute type, so that an error measures the kernels and not their inputs.
+
+    `coarse` makes the products before a ReLU exact, so that two implementations agree on its sign.
+    """
+
+    def __init__(self, dtype: str, coarse: bool = False) -> None:
+        self.dtype, self.coarse, self.random = dtype, coarse, np.random.default_rng(0)
+
+    def make(self, shape: Shape, dtype: str, draw: Callable[[int], Any]) -> Array:
+        pool = np.asarray(draw(min(math.prod(shape), _POOL)))
+        return np.resize(pool.astype(numpy_type(dtype)), shape)
+
+    def normal(self, *shape: int, scale: float = 1.0, dtype: str | None = None) -> Array:
+        return self.make(shape, dtype or self.dtype, lambda size: scale * self.random.standard_normal(size))
+
+    def exact(self, *shape: int) -> Array:
+        return self.normal(*shape, dtype="float32")
+
+    def factor(self, *shape: int) -> Array:
+        if self.coarse:
+            return self.make(shape, self.dtype, lambda size: self.random.integers(-1, 2, size) / 4)
+        return self.normal(*shape, scale=0.25)
+
+    def firing(self, *shape: int) -> Array:
+        return self.make(shape, self.dtype, lambda size: np.maximum(self.random.standard_normal(size), 0) / 4)
+
+    def log_decays(self, *shape: int) -> Array:
+        """Mostly gentle, so that states matter, with a few that would overflow a careless kernel."""
+        strengths, shares = [0, 0.002, 0.02, 20, 100], [0.1, 0.68, 0.2, 0.01, 0.01]
+        return self.make(
+            shape, "float32", lambda size: -self.random.choice(strengths, size, p=shares) * self.random.random(size)
+        )
+
+    def flags(self, rows: int, length: int) -> tuple[Array, Array]:
+        """`resets` and `lengths`. The first row is one whole document, so that its first state reaches its last."""
+        resets = np.zeros((rows, length), np.int32)
+        resets[1:, [length // 3, length // 3 + length // 50, length - 1]] = 1
+        resets[2:, 0] = 1
+        lengths = length - np.arange(rows) * (length // 5 + 1) % length
+        return self.make((rows, length), "int32", lambda _: resets), self.make((rows,), "int32", lambda _: lengths)
+
+
+class Shapes(Values):
+    """Draws nothing."""
+
+    def make(self, shape: Shape, dtype: str, draw: Callable[[int], Any]) -> Placeholder:
+        return Placeholder(shape, dtype)
+
+
+@dataclass(frozen=True)
+class Case:
+    spec: Any
+    inputs: dict[str, Array]  # as the operator takes them
+    slopes: dict[str, Array]  # the gradients of its outputs
+    differentiable: tuple[str, ...]
+    constants: tuple[Array, ...] = ()  # what the kernels take after the inputs
+
+    def named(self, outputs: Any, gradients: Any) -> dict[str, Array]:
+        names = [*self.slopes, *(f"d_{name}" for name in self.differentiable)]
+        results = dict(zip(names, (*outputs, *gradients), strict=True))
+        if isinstance(self.inputs.get("x"), np.ndarray):  # any gradient will do where x is zero
+            results["d_x"] = results["d_x"] * (self.inputs["x"] > 0)
+        return {name: value for name, value in results.items() if value is not None}
+
+    def run(self, runner: Runner) -> dict[str, Array]:
+        """Outputs and gradients, from the kernels."""
+        kernels, inputs = self.spec.module("ascend_kernels"), (*self.inputs.values(), *self.constants)
+        outputs = kernels.forward(runner, self.spec, *inputs)
+        return self.named(outputs, kernels.backward(runner, self.spec, *inputs, *self.slopes.values()))
+
+    @functools.cached_property
+    def expected(self) -> dict[str, Array]:
+        """Outputs and gradients, from the reference."""
+        inputs, slopes = ([_double(array) for array in given.values()] for given in (self.inputs, self.slopes))
+        return self.reference(inputs, slopes)
+
+    def reference(self, inputs: list[Array], slopes: list[Array]) -> dict[str, Array]:
+        return self.named(as_tuple(self.spec.forward(*inputs)), self.spec.backward(*inputs, *slopes))
+
+
+def _double(array: Array) -> Array:
+    return array if array is None or array.dtype == np.int32 else array.astype(np.float64)
+
+
+def worst_error(results: dict[str, Array], expected: dict[str, Array]) -> tuple[float, str]:
+    """The largest difference over its tensor's largest expected value, and that tensor. NaN counts as infinite."""
+    return max(
+        (relative_error(results[name].astype(wanted.dtype).reshape(wanted.shape), wanted), name)
+        for name, wanted in expected.items()
+    )
 
 
 @dataclass(frozen=True)
@@ -23,27 +130,24 @@ class Call:
     length: int
     carried: bool = True  # whether linear attention takes and returns a state; the other memories always do
 
+    @classmethod
+    def at(cls, spec: OperatorSpec, shape: MicroBatchShape) -> Call:
+        """The call to the kernels behind `spec`, on one rank's heads and neurons."""
+        return cls(spec.core.on_rank(shape.head_parts, shape.neuron_parts), shape.rows, shape.length, shape.carried)
+
     def __str__(self) -> str:
-        spec = self.spec
-        if isinstance(spec, DecayedAttentionSpec):
-            sizes = f"{spec.heads} x {spec.key_width} x {spec.value_width}, by {'key' if spec.by_key else 'token'}"
-        elif hasattr(spec, "neurons"):
-            sizes = f"{spec.heads} x {spec.neurons} x {spec.width}"
-        else:
-            sizes = f"{spec.channels} x {spec.state_size}"
-        traits = [name for name in ("threshold", "dropout", "shared_read") if getattr(spec, name, 0)]
-        if isinstance(spec, LinearAttentionSpec):
-            flags = {spec.rotation: spec.rotation != "none", "decay": any(spec.log_decay), "state": self.carried}
-            traits = [name for name, applies in flags.items() if applies]
-        return ", ".join([sizes, *traits, f"{self.rows} x {self.length} tokens"])
+        return ", ".join([*self.spec.describe(self.carried), f"{self.rows} x {self.length} tokens"])
 
     def case(self, coarse: bool = False) -> Case:
-        return make_case(self.spec, Values(self.spec.compute_dtype, coarse), self.rows, self.length, self.carried)
+        return self._case(Values(self.spec.compute_dtype, coarse))
+
+    def _case(self, values: Values) -> Case:
+        return self.spec.module("ascend_kernels").case(self.spec, values, self.rows, self.length, self.carried)
 
     def launches(self) -> list[Launch]:
         """Those of the forward and the backward pass, without any values. Raises Unsupported."""
         tracer = Tracer()
-        make_case(self.spec, Shapes(self.spec.compute_dtype), self.rows, self.length, self.carried).run(tracer)
+        self._case(Shapes(self.spec.compute_dtype)).run(tracer)
         return tracer.launches
 
     def variants(self) -> set[Variant]:
@@ -56,33 +160,11 @@ class Call:
             return str(reason)
         return None
 
-    def companions(self) -> list[Call]:
+    def edge_cases(self) -> list[Call]:
         """A call with resets and padding, and enough others to reach each kernel that evaluation or decoding runs."""
-        spec = replace(self.spec, dropout=0.0) if isinstance(self.spec, GateDecodeSpec) else self.spec
+        spec = replace(self.spec, dropout=0.0) if hasattr(self.spec, "dropout") else self.spec
         calls = [Call(spec, 3, min(self.length + 1, TWO_CHUNKS))]
         for call in Call(spec, 2, 37, carried=False), Call(spec, 2, TWO_CHUNKS, carried=False):
             if call.variants().difference(self.variants(), *(other.variants() for other in calls)):
                 calls.append(call)
         return calls
-
-
-@dataclass(frozen=True)
-class Piece:
-    """What one rank's model is given at a time. The default stands for a prompt."""
-
-    rows: int = 1
-    length: int = 1024
-    carried: bool = True
-    head_parts: int = 1
-    neuron_parts: int = 1
-
-    def call(self, spec: Any) -> Call:
-        """The call to the kernels behind `spec`, on this rank's heads and neurons."""
-        spec = getattr(spec, "core", spec)
-        if isinstance(spec, EncodeSpec | GateDecodeSpec | LinearAttentionSpec):
-            spec = replace(spec, heads=spec.heads // self.head_parts, neurons=spec.neurons // self.neuron_parts)
-        if isinstance(spec, LinearAttentionSpec):
-            spec = replace(spec, log_decay=spec.log_decay[: spec.heads])
-        if isinstance(spec, DecayedAttentionSpec) and spec.by_key:
-            spec = replace(spec, heads=spec.heads // self.head_parts, key_width=spec.key_width // self.neuron_parts)
-        return Call(spec, self.rows, self.length, self.carried)

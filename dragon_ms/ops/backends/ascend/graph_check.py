@@ -1,4 +1,4 @@
-"""Runs a case through any form of its operator, forward and backward, as one graph."""
+"""Runs a case through an implementation of its operator, forward and backward, as one graph."""
 
 from __future__ import annotations
 
@@ -8,32 +8,33 @@ import mindspore as ms
 import numpy as np
 from mindspore import Tensor, nn, ops
 
-from dragon_ms.ops.backends.ascend.cases import Case
+from dragon_ms.ops.backends.ascend.calls import Case
 from dragon_ms.ops.core.implementation import Implementation, OutputsAndGradients
 
 _CONSTANTS = ("neuron_keys", "frequencies", "lengths")  # a model's graph may hold these, and launches treat them apart
 
 
 class _Outputs(nn.Cell):
-    """A form's outputs that have gradients, from those of its inputs that are neither absent nor constant."""
+    """The outputs that have gradients, from the inputs that are neither absent nor constant."""
 
-    def __init__(self, form: Implementation, case: Case, given: list[str]) -> None:
+    def __init__(self, cell: Implementation, case: Case, given: list[str]) -> None:
         super().__init__()
-        self.form, self.count = form, sum(slope is not None for slope in case.slopes.values())
+        self.cell, self.count = cell, sum(slope is not None for slope in case.slopes.values())
         self.places = tuple(given.index(name) if name in given else -1 for name in case.inputs)
         self.constants = tuple(Tensor(array) if name in _CONSTANTS else None for name, array in case.inputs.items())
 
     def construct(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         places = self.places
         arguments = [self.constants[i] if places[i] < 0 else inputs[places[i]] for i in range(len(places))]
-        return self.form(*arguments)[: self.count]
+        return self.cell(*arguments)[: self.count]
 
 
 class CaseGraph:
-    """Everything is float32, but for the x that Triton forms pass among themselves."""
+    """For the implementation in the operator's file `module`. All is float32, but for the kernels' x."""
 
-    def __init__(self, form: Implementation, case: Case) -> None:
-        narrow = getattr(ms, case.spec.compute_dtype) if form.takes_narrow_x else ms.float32
+    def __init__(self, module: str, case: Case) -> None:
+        cell = case.spec.implementation(module)(case.spec)
+        narrow = ms.float32 if module == "plain" else getattr(ms, case.spec.compute_dtype)
 
         def tensor(name: str, array: np.ndarray) -> Tensor:
             wide = Tensor(array if array.dtype == np.int32 else array.astype(np.float32))
@@ -44,7 +45,7 @@ class CaseGraph:
 
         self.inputs = tensors({name: array for name, array in case.inputs.items() if name not in _CONSTANTS})
         self.slopes = ms.mutable(tuple(tensors(case.slopes).values()))
-        self.case, self.graph = case, OutputsAndGradients(_Outputs(form, case, list(self.inputs)))
+        self.case, self.graph = case, OutputsAndGradients(_Outputs(cell, case, list(self.inputs)))
 
     def run(self) -> tuple[Any, Any]:
         """Returns once the device has finished."""

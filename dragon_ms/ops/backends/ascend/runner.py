@@ -1,4 +1,4 @@
-"""What a Triton form needs from the machine that runs it."""
+"""What an operator's Triton kernels need from the machine that runs them."""
 
 from __future__ import annotations
 
@@ -98,7 +98,7 @@ class Tracer:
             raise Unsupported(f"{kernel.__name__} needs {programs:,} programs, and a launch holds {MAX_PROGRAMS:,}")
         for arg in args:
             if isinstance(arg, Placeholder) and arg.dtype not in ITEM_BYTES:
-                raise Unsupported(f"{kernel.__name__} has no {arg.dtype} form")
+                raise Unsupported(f"{kernel.__name__} does not take {arg.dtype}")
             # Kernels count a tensor's rows in 32 bits, and only its elements in 64.
             if isinstance(arg, Placeholder) and math.prod(arg.shape[:-1]) >= 2**31:
                 raise Unsupported(f"{kernel.__name__} cannot index a tensor of shape {arg.shape}")

@@ -5,8 +5,6 @@ from __future__ import annotations
 import importlib.metadata
 import re
 
-from dragon_ms.config.training.run import ContextSettings
-
 LAUNCHER_VERSION = (3, 2, 1)  # the first triton-ascend that launches from MindSpore, and the one that we follow
 MINDSPORE_VERSION = (2, 9)  # whose private `_ms_pyfunc` the launcher uses
 
@@ -57,11 +55,3 @@ def launcher_missing() -> str | None:
     if _release(mindspore)[:2] != MINDSPORE_VERSION:
         return f"the launcher is written for MindSpore 2.9, not {mindspore}; install mindspore==2.9.0"
     return None
-
-
-def own_device(context: ContextSettings | None = None) -> ContextSettings:
-    """The settings that lead another process to this one's device, which under msrun follows from its rank."""
-    import mindspore as ms
-
-    device = {name: ms.get_context(name) for name in ("device_target", "device_id")}
-    return (context or ContextSettings()).replace(**device)

@@ -1,4 +1,4 @@
-"""Runs an operator's Triton form against its plain form in graph mode, on this process's device, and times both.
+"""Runs an operator's Triton kernels against its plain implementation on this process's device, and times both.
 
 A fault on an NPU can hang or spoil the whole process, so `in_child` runs the trial in a process of its own.
 """
@@ -16,15 +16,13 @@ from typing import TYPE_CHECKING
 from dragon_ms import runtime
 from dragon_ms.config.training.run import ContextSettings
 from dragon_ms.errors import DragonError
-from dragon_ms.ops.backends import form_class
-from dragon_ms.ops.backends.ascend.calls import Call
-from dragon_ms.ops.backends.ascend.cases import Case, worst_error
+from dragon_ms.ops.backends.ascend.calls import Call, worst_error
 from dragon_ms.runtime.child import ChildError, Task, run_child
 
 if TYPE_CHECKING:
     from dragon_ms.ops.backends.ascend.graph_check import CaseGraph
 
-# Of each tensor's largest value. Both forms round, so these are wider than those against the reference.
+# Of each tensor's largest value. Both sides round, so these are wider than those against the reference.
 TOLERANCES = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 4e-2}
 TIME_LIMIT = 600  # seconds, compilation included
 _TIMED_RUNS = 3
@@ -38,27 +36,21 @@ class Outcome:
     plain_ms: float | None = None
 
 
-def _graph(form: str, case: Case) -> CaseGraph:
-    from dragon_ms.ops.backends.ascend.graph_check import CaseGraph
-
-    cell = form_class(case.spec, form)
-    assert cell is not None
-    return CaseGraph(cell(case.spec), case)
-
-
 def _milliseconds(graph: CaseGraph) -> float:
     return 1000 * min(timeit.repeat(graph.run, number=1, repeat=_TIMED_RUNS))
 
 
 def here(call: Call) -> Outcome:
-    """Compares the forms on the call and its companions, and times them on the call alone."""
+    """Compares the two on the call and its edge cases, and times them on the call alone."""
+    from dragon_ms.ops.backends.ascend.graph_check import CaseGraph
+
     tolerance, worst, times = TOLERANCES[call.spec.compute_dtype], 0.0, []
-    for each in (call, *call.companions()):
+    for each in (call, *call.edge_cases()):
         case = each.case(coarse=True)
-        graphs = _graph("triton", case), _graph("plain", case)
+        graphs = CaseGraph("ascend", case), CaseGraph("plain", case)
         error, name = worst_error(*(graph.results() for graph in graphs))
         if error > tolerance:
-            return Outcome(f"its {name} is off the plain form's by {error:.1e} ({each}), and {tolerance:g} is allowed")
+            return Outcome(f"its {name} is off the plain one by {error:.1e} ({each}), and {tolerance:g} is allowed")
         worst = max(worst, error)
         if each is call:
             times = list(map(_milliseconds, graphs))

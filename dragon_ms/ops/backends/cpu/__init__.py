@@ -1,1 +1,1 @@
-"""The C++ operators' binding, and the sparse products that they share."""
+"""The C++ operators' backend, and the sparse products that they share."""

@@ -1,6 +1,6 @@
 from mindspore import Tensor, nn, ops
 
-from dragon_ms.ops.bdh.encode import EncodeSpec
+from dragon_ms.ops.bdh.encode import EncodeSpec, PackSpec
 from dragon_ms.ops.core.axes import over
 from dragon_ms.ops.core.implementation import Implementation
 from dragon_ms.ops.core.product import HeadProduct
@@ -24,6 +24,8 @@ class Firing(nn.Cell):
 
 
 class PlainEncode(Implementation):
+    implements = EncodeSpec
+
     def __init__(self, spec: EncodeSpec) -> None:
         super().__init__(spec)
         self.fire = Firing(spec.heads, True, spec.threshold, spec.compute_dtype)
@@ -34,3 +36,10 @@ class PlainEncode(Implementation):
 
     def dense(self, x: Tensor, u: Tensor) -> Tensor:
         return x
+
+
+class PlainPack(Implementation):
+    implements = PackSpec
+
+    def construct(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        return x, x

@@ -1,3 +1,5 @@
+from collections.abc import Callable
+
 import mindspore as ms
 from mindspore import Tensor, nn, ops
 
@@ -7,13 +9,39 @@ from dragon_ms.ops.core.axes import over
 from dragon_ms.ops.core.dropout import MODULUS, drop_below
 from dragon_ms.ops.core.implementation import Implementation
 from dragon_ms.ops.core.product import Product
-from dragon_ms.ops.core.remainder import Remainder
+from dragon_ms.ops.core.sequence import Remainder, ToFloat32
 
 DENSITY_SAMPLE_TOKENS = 16  # a row; counting all of them would add four passes over the largest tensors
 
 
+Probe = Callable[[Tensor, Tensor], Tensor]
+"""Is shown x and y before dropout, each [H, B, T, N], and returns y. Inside a graph it must be a Cell."""
+
+
+class Gate(nn.Cell):
+    """y = x g."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.multiply = over(ops.Mul(), "hbtn", "hbtn")
+        self.probe: Probe | None = None
+
+    def construct(self, x: Tensor, g: Tensor) -> Tensor:
+        y = self.multiply(x, g)
+        return y if self.probe is None else self.probe(x, y)
+
+
+def probe_neurons(root: nn.Cell, probe: Probe | None) -> None:
+    """Sets the probe of every layer under `root`."""
+    gates = [cell for _, cell in root.cells_and_names() if isinstance(cell, Gate)]
+    if not gates:
+        raise ValueError("Fused operators never write y to memory, so a probe needs `fused_kernels: false`.")
+    for gate in gates:
+        gate.probe = probe
+
+
 class KeyedDropout(nn.Cell):
-    """The rule of `ops.dropout`, applied to [H, B, T, N] with these logical axes."""
+    """The rule of `ops.core.dropout`, applied to [H, B, T, N] with these logical axes."""
 
     def __init__(self, rate: float, axes: str = "hbtn") -> None:
         super().__init__()
@@ -54,11 +82,13 @@ class Density(nn.Cell):
 
 
 class PlainGateDecode(Implementation):
+    implements = GateDecodeSpec
+
     def __init__(self, spec: GateDecodeSpec) -> None:
         super().__init__(spec)
         self.drops = spec.dropout > 0
         self.fire = Firing(spec.heads, spec.shared_read, spec.threshold, spec.compute_dtype)
-        self.gate = over(ops.Mul(), "hbtn", "hbtn")
+        self.widen, self.gate = ToFloat32(), Gate()
         self.dropout = KeyedDropout(spec.dropout)
         self.decode = Product("hrn", "hnd", spec.compute_dtype)
         self.sum_heads = over(ops.ReduceSum(), "hrd")
@@ -67,6 +97,7 @@ class PlainGateDecode(Implementation):
     def construct(
         self, x: Tensor, a: Tensor, encoder_v: Tensor, decoder: Tensor, token_keys: Tensor | None, neuron_keys: Tensor
     ) -> tuple[Tensor, Tensor]:
+        x = self.widen(x)
         heads, rows, length, neurons = x.shape
         y = self.gate(x, self.fire(a, encoder_v))
         if self.drops and token_keys is not None:

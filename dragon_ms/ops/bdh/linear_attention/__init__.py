@@ -7,25 +7,25 @@ For each head, token by token, with q the position-encoded x:
 x is [H, B, T, N] and u is [B, T, D]. `frequencies` [N] are in cycles a token, and `positions` [B, T] are absolute.
 rho is cleared before each token where `resets` [B, T] is 1. Tokens past a row's entry in `lengths` [B] are padding:
 they read, but neither write, decay nor reset. `state` is rho, [B, H, N, D], or [B, H, 2N, D] under pope, whose cosine
-and sine rows alternate. A state of None starts empty and returns None. x is a ReLU's output, so a form may leave its
-gradient zero wherever x is zero.
+and sine rows alternate. A state of None starts empty and returns None. x is a ReLU's output, so its gradient may be
+left zero wherever x is zero.
 """
 
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from dragon_ms.ops.core.spec import OperatorSpec
+import numpy as np
+
+from dragon_ms.ops.core.reference import Array
+from dragon_ms.ops.core.spec import NeuronSpec
 
 ROTATION_CODES = {"none": 0, "rope": 1, "pope": 2}  # for the C++ operators
 
 
 @dataclass(frozen=True, kw_only=True)
-class LinearAttentionSpec(OperatorSpec):
+class LinearAttentionSpec(NeuronSpec):
     operator = "linear_attention"
 
-    heads: int
-    width: int
-    neurons: int  # of one head
     rotation: Literal["rope", "pope", "none"]
     log_decay: tuple[float, ...]  # of each head; at most 0
     one_chunk: bool = False  # score the whole call at once, whatever its length
@@ -39,3 +39,96 @@ class LinearAttentionSpec(OperatorSpec):
     def features(self) -> int:
         """The length of q."""
         return 2 * self.neurons if self.rotation == "pope" else self.neurons
+
+    def on_rank(self, head_parts: int, neuron_parts: int) -> "LinearAttentionSpec":
+        heads = self.heads // head_parts
+        return replace(self, heads=heads, neurons=self.neurons // neuron_parts, log_decay=self.log_decay[:heads])
+
+    def describe(self, carried: bool) -> list[str]:
+        options = {self.rotation: self.rotation != "none", "decay": any(self.log_decay), "state": carried}
+        return super().describe(carried) + [name for name, applies in options.items() if applies]
+
+    def rotate(self, x: Array, frequencies: Array, positions: Array) -> Array:
+        """q [H, B, T, features]."""
+        angles = _angles(frequencies, positions)
+        if self.rotation == "rope":
+            return _turn_pairs(x, angles)
+        if self.rotation == "pope":
+            size = np.logaddexp(x, 0)
+            return np.stack([size * np.cos(angles), size * np.sin(angles)], -1).reshape(*x.shape[:-1], -1)
+        return x
+
+    def rotate_backward(self, x: Array, frequencies: Array, positions: Array, d_q: Array) -> Array:
+        angles = _angles(frequencies, positions)
+        if self.rotation == "rope":
+            return _turn_pairs(d_q, -angles)
+        if self.rotation == "pope":
+            return (d_q[..., 0::2] * np.cos(angles) + d_q[..., 1::2] * np.sin(angles)) / (1 + np.exp(-x))
+        return d_q
+
+    def _states_read(self, q: Array, u: Array, resets: Array, length: int, rho: Array) -> list[Array]:
+        """The rho [H, features, D] that each token of one row reads, and then the final one."""
+        decay, states = np.exp(self.log_decay)[:, None, None], []
+        for t in range(len(u)):
+            if t < length and resets[t]:
+                rho = np.zeros_like(rho)
+            states.append(rho)
+            if t < length:
+                rho = decay * (rho + q[:, t, :, None] * u[t])
+        return [*states, rho]
+
+    def forward(
+        self,
+        x: Array,
+        u: Array,
+        frequencies: Array,
+        positions: Array,
+        resets: Array,
+        lengths: Array,
+        state: Array,
+    ) -> tuple[Array, Array]:
+        q = self.rotate(x, frequencies, positions)
+        a, final = np.zeros((self.heads, *u.shape)), np.zeros(state.shape)
+        for b in range(len(u)):
+            *states, final[b] = self._states_read(q[:, b], u[b], resets[b], lengths[b], state[b])
+            for t, rho in enumerate(states):
+                a[:, b, t] = np.einsum("hn,hnd->hd", q[:, b, t], rho)
+        return a, final
+
+    def backward(
+        self,
+        x: Array,
+        u: Array,
+        frequencies: Array,
+        positions: Array,
+        resets: Array,
+        lengths: Array,
+        state: Array,
+        d_a: Array,
+        d_final: Array,
+    ) -> tuple[Array, Array, Array]:
+        """The gradients of x, u and the first state."""
+        q, decay = self.rotate(x, frequencies, positions), np.exp(self.log_decay)[:, None, None]
+        d_q, d_u, d_state = np.zeros(q.shape), np.zeros(u.shape), np.zeros(state.shape)
+        for b in range(len(u)):
+            states, d_rho = self._states_read(q[:, b], u[b], resets[b], lengths[b], state[b]), d_final[b]
+            for t in reversed(range(u.shape[1])):
+                if t < lengths[b]:
+                    d_rho = decay * d_rho
+                    d_q[:, b, t] = d_rho @ u[b, t]
+                    d_u[b, t] = np.einsum("hn,hnd->d", q[:, b, t], d_rho)
+                d_q[:, b, t] += np.einsum("hnd,hd->hn", states[t], d_a[:, b, t])
+                d_rho = d_rho + q[:, b, t, :, None] * d_a[:, b, t, None]
+                if t < lengths[b] and resets[b, t]:
+                    d_rho = np.zeros_like(d_rho)
+            d_state[b] = d_rho
+        return self.rotate_backward(x, frequencies, positions, d_q) * (x > 0), d_u, d_state
+
+
+def _angles(frequencies: Array, positions: Array) -> Array:
+    return 2 * np.pi * (positions[..., None] * frequencies.astype(np.float64) % 1)
+
+
+def _turn_pairs(values: Array, angles: Array) -> Array:
+    turned = (values[..., 0::2] + 1j * values[..., 1::2]) * np.exp(1j * angles[..., 0::2])
+    return np.stack([turned.real, turned.imag], -1).reshape(values.shape)

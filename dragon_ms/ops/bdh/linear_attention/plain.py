@@ -1,7 +1,7 @@
 """All chunks at once: scores inside each chunk, and one state for each border between them."""
 
 import mindspore as ms
-from mindspore import Tensor, nn, ops
+from mindspore import Tensor, ops
 
 from dragon_ms.ops.bdh.linear_attention import LinearAttentionSpec
 from dragon_ms.ops.bdh.linear_attention.links import ChunkLinks
@@ -9,34 +9,20 @@ from dragon_ms.ops.bdh.linear_attention.rotation import Pope, Rope
 from dragon_ms.ops.core.axes import over
 from dragon_ms.ops.core.implementation import Implementation
 from dragon_ms.ops.core.product import Product
+from dragon_ms.ops.core.sequence import Span, ToFloat32
 
 LONGEST_CHUNK = 256
 
 
-class PadTime(nn.Cell):
-    """Appends `extra` zeros along the axis after the rows."""
-
-    def __init__(self, axes: str) -> None:
-        super().__init__()
-        self.axis = axes.index("b") + 1
-        self.take, self.clear = over(ops.StridedSlice(), axes), over(ops.Mul(), axes, "")
-        self.join = over(ops.Concat(self.axis), axes, axes)
-
-    def construct(self, values: Tensor, extra: int) -> Tensor:
-        if extra == 0:
-            return values
-        end = (*values.shape[: self.axis], extra, *values.shape[self.axis + 1 :])
-        filler = self.take(ops.stop_gradient(values), (0,) * values.ndim, end, (1,) * values.ndim)
-        return self.join((values, self.clear(filler, 0)))
-
-
 class PlainLinearAttention(Implementation):
+    implements = LinearAttentionSpec
+
     def __init__(self, spec: LinearAttentionSpec) -> None:
         super().__init__(spec)
-        self.one_chunk = spec.one_chunk
+        self.one_chunk, self.widen = spec.one_chunk, ToFloat32()
         self.rotate = Pope() if spec.rotation == "pope" else Rope(spec.neurons) if spec.rotation == "rope" else None
         self.links = ChunkLinks(spec.log_decay)
-        self.pad_keys, self.pad_values, self.pad_resets = PadTime("hb_n"), PadTime("b_d"), PadTime("b_")
+        self.fit_keys, self.fit_values, self.fit_resets = Span("hb_n", 2), Span("b_d", 1), Span("b_", 1)
         self.ones = ops.ones((spec.heads, 1, 1, 1, 1), ms.float32)
         self.spread = over(ops.Mul(), "_b__d", "h____")
         dtype = spec.core.compute_dtype
@@ -50,7 +36,7 @@ class PlainLinearAttention(Implementation):
         self.take_links, self.take_states = over(ops.StridedSlice(), "hb__"), over(ops.StridedSlice(), "hb_nd")
         self.prepend = over(ops.Concat(2), "hb_nd", "hb_nd")
         self.heads_first, self.rows_first = over(ops.Transpose(), "bhnd"), over(ops.Transpose(), "hbnd")
-        self.add, self.trim = over(ops.Add(), "hb__d", "hb__d"), over(ops.StridedSlice(), "hb_d")
+        self.add, self.trim = over(ops.Add(), "hb__d", "hb__d"), Span("hb_d", 2)
 
     def border_states(self, writes: Tensor, across: Tensor, state: Tensor | None) -> Tensor:
         """rho at each border, [H, B, K + 1, features, D], from each chunk's own writes and the first state."""
@@ -73,15 +59,16 @@ class PlainLinearAttention(Implementation):
         lengths: Tensor,
         state: Tensor | None,
     ) -> tuple[Tensor, Tensor | None]:
+        x = self.widen(x)
         q = self.rotate(x, frequencies, positions) if self.rotate is not None else x
         heads, rows, length, features = q.shape
         width = u.shape[2]
         chunks = 1 if self.one_chunk else (length + LONGEST_CHUNK - 1) // LONGEST_CHUNK
         size = (length + chunks - 1) // chunks
-        extra = chunks * size - length
-        q = self.pad_keys(q, extra).reshape(heads, rows, chunks, size, features)
-        v = self.spread(self.pad_values(u, extra).reshape(1, rows, chunks, size, width), self.ones)
-        links = self.links(self.pad_resets(resets, extra), lengths, chunks)
+        padded = chunks * size
+        q = self.fit_keys(q, 0, padded).reshape(heads, rows, chunks, size, features)
+        v = self.spread(self.fit_values(u, 0, padded).reshape(1, rows, chunks, size, width), self.ones)
+        links = self.links(self.fit_resets(resets, 0, padded), lengths, chunks)
         # One by one: the partitioner gathers the whole of a tensor that is hidden in a tuple.
         within, write, read, across = [ops.stop_gradient(link) for link in links]
 
@@ -94,7 +81,4 @@ class PlainLinearAttention(Implementation):
             if state is not None:
                 last = self.take_states(states, (0, 0, chunks, 0, 0), states.shape, step)
                 state = self.rows_first(last.reshape(heads, rows, features, width), (1, 0, 2, 3))
-        a = a.reshape(heads, rows, chunks * size, width)
-        if extra:
-            a = self.trim(a, (0, 0, 0, 0), (heads, rows, length, width), (1, 1, 1, 1))
-        return a, state
+        return self.trim(a.reshape(heads, rows, padded, width), 0, length), state

@@ -7,7 +7,7 @@ import numpy as np
 from mindspore import Tensor, nn, ops
 
 from dragon_ms.ops.core.axes import over
-from dragon_ms.ops.core.remainder import Remainder
+from dragon_ms.ops.core.sequence import Remainder
 
 # Three digits cover an int32, and three products of two digits sum exactly in float32's 24 bits.
 DIGIT_BASE = 1 << 11

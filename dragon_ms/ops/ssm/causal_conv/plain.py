@@ -13,6 +13,8 @@ ROWS = "b__"
 class PlainCausalConv(Implementation):
     """Lays the old window and the new tokens in one line, and counts the resets along it to tell documents apart."""
 
+    implements = CausalConvSpec
+
     def __init__(self, spec: CausalConvSpec) -> None:
         super().__init__(spec)
         self.taps = spec.taps

@@ -74,6 +74,8 @@ class Chunks(nn.Cell):
 
 
 class PlainDecayedAttention(Implementation):
+    implements = DecayedAttentionSpec
+
     def __init__(self, spec: DecayedAttentionSpec) -> None:
         super().__init__(spec)
         self.flags, self.one_token, self.chunks = TokenFlags(), OneToken(spec), Chunks(spec)

@@ -23,6 +23,8 @@ class GroupNormalize(nn.Cell):
 
 
 class PlainGatedNorm(Implementation):
+    implements = GatedNormSpec
+
     def __init__(self, spec: GatedNormSpec) -> None:
         super().__init__(spec)
         self.norm, self.normalize = spec.norm, GroupNormalize(spec.groups, spec.eps)

@@ -3,29 +3,32 @@ from typing import ClassVar
 import mindspore as ms
 from mindspore import Tensor, ops
 
-from dragon_ms.ops.backends import form_class
 from dragon_ms.ops.core.axes import over
 from dragon_ms.ops.core.implementation import Implementation
 from dragon_ms.ops.core.linear_scan import FORGET, TokenScan
-from dragon_ms.ops.core.sequence import TokenFlags
+from dragon_ms.ops.core.sequence import ToFloat32, TokenFlags
+from dragon_ms.ops.ssm.decayed_attention.plain import PlainDecayedAttention
 from dragon_ms.ops.ssm.normalized_attention import EPSILON, NormalizedAttentionSpec
 
 
 class PlainNormalizedAttention(Implementation):
-    core_form: ClassVar[str] = "plain"
+    implements = NormalizedAttentionSpec
+    core: ClassVar[type[Implementation]] = PlainDecayedAttention
 
     def __init__(self, spec: NormalizedAttentionSpec) -> None:
         super().__init__(spec)
-        core = form_class(spec.core, self.core_form)
-        assert core is not None
-        self.attend, self.flags, self.accumulate = core(spec.core), TokenFlags(), TokenScan("hbn", after_token=False)
+        self.attend, self.flags, self.accumulate = (
+            self.core(spec.core),
+            TokenFlags(),
+            TokenScan("hbn", after_token=False),
+        )
         self.age, self.scale = over(ops.Mul(), "h__n", "_b__"), over(ops.Mul(), "_b__", "")
         self.forget, self.mask = over(ops.Sub(), "hb_n", "_b__"), over(ops.Mul(), "hb_n", "_b__")
         self.pad_mass, self.per_mass = over(ops.Add(), "hb_n", ""), over(ops.RealDiv(), "hb_n", "hb_n")
         self.sum = over(ops.ReduceSum(keep_dims=True), "hb_n")
         self.pad_total, self.per_total = over(ops.Add(), "hb__", ""), over(ops.RealDiv(), "hb__", "hb__")
         self.heads_first, self.rows_first = over(ops.Transpose(), "bhn"), over(ops.Transpose(), "hbn")
-        self.outer = over(ops.Mul(), "_hn_", "b___")
+        self.outer, self.widen = over(ops.Mul(), "_hn_", "b___"), ToFloat32()
 
     def empty_state(self, heads: int, rows: int, neurons: int, width: int) -> tuple[Tensor, Tensor]:
         """Outer products, because a constant of the full shape would be built whole on every rank."""
@@ -43,6 +46,7 @@ class PlainNormalizedAttention(Implementation):
         rho: Tensor | None,
         nu: Tensor | None,
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        x = self.widen(x)
         heads, rows, length, neurons = x.shape
         carried = rho is not None
         if not carried:

@@ -17,6 +17,8 @@ LINE = "_b__"  # [1, B, T, J * A]
 class PlainRunningRotation(Implementation):
     """Counts in turns, whose whole part can be dropped exactly. Constant matrices do the work of strided slices."""
 
+    implements = RunningRotationSpec
+
     def __init__(self, spec: RunningRotationSpec) -> None:
         super().__init__(spec)
         pair = np.arange(spec.angles)

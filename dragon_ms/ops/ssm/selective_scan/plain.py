@@ -11,6 +11,8 @@ CHANNELS, STATES = "b__", "b___"  # [B, T, I] and [B, T, I, S]
 
 
 class PlainSelectiveScan(Implementation):
+    implements = SelectiveScanSpec
+
     def __init__(self, spec: SelectiveScanSpec) -> None:
         super().__init__(spec)
         self.flags, self.scan = TokenFlags(), TokenScan("_b_", after_token=True)

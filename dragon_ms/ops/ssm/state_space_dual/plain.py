@@ -2,23 +2,22 @@ from typing import ClassVar
 
 from mindspore import Tensor, ops
 
-from dragon_ms.ops.backends import form_class
 from dragon_ms.ops.core.axes import over
 from dragon_ms.ops.core.implementation import Implementation
 from dragon_ms.ops.core.sequence import TokenFlags
+from dragon_ms.ops.ssm.decayed_attention.plain import PlainDecayedAttention
 from dragon_ms.ops.ssm.state_space_dual import StateSpaceDualSpec
 
 HEADS, GROUPS = "_b__", "__b__"  # [J, B, T, width] and [G, J / G, B, T, width]
 
 
 class PlainStateSpaceDual(Implementation):
-    core_form: ClassVar[str] = "plain"
+    implements = StateSpaceDualSpec
+    core: ClassVar[type[Implementation]] = PlainDecayedAttention
 
     def __init__(self, spec: StateSpaceDualSpec) -> None:
         super().__init__(spec)
-        core = form_class(spec.core, self.core_form)
-        assert core is not None
-        self.attend, self.flags, self.groups = core(spec.core), TokenFlags(), spec.groups
+        self.attend, self.flags, self.groups = self.core(spec.core), TokenFlags(), spec.groups
         self.transpose, self.rows_first = over(ops.Transpose(), "b___"), over(ops.Transpose(), HEADS)
         self.multiply, self.exp = over(ops.Mul(), GROUPS, GROUPS), over(ops.Exp(), GROUPS)
         self.sum, self.add_skip = over(ops.ReduceSum(keep_dims=True), GROUPS), over(ops.Add(), GROUPS, "_____")

@@ -1,4 +1,4 @@
-"""The packed form of x that the C++ operators share; `tile.h` describes it."""
+"""The packed format of x that the C++ operators share; `tile.h` describes it."""
 
 from collections.abc import Sequence
 

@@ -1,0 +1,72 @@
+from typing import Any
+
+import mindspore as ms
+from mindspore import Tensor, ops
+
+from dragon_ms.ops.backends.cpu.backend import NativeImplementation, Shape, native_gradient, native_operator
+from dragon_ms.ops.backends.cpu.sparse import PACKED_AXES, PACKED_WIDTH, block_count, packed_shape
+from dragon_ms.ops.bdh.encode import EncodeSpec, PackSpec
+
+
+def _encode() -> Any:
+    gradient = native_gradient("encode_gradient", 0, 1)
+
+    def bprop(u: Tensor, encoder: Tensor, threshold: Tensor, out: Any, d_out: Any) -> tuple[Tensor, ...]:
+        d_u, d_encoder = gradient(u, encoder, out[0], d_out[0], d_out[1])
+        return d_u, d_encoder, ops.zeros_like(threshold)
+
+    def shapes(u: Shape, encoder: Shape, _: Shape) -> tuple[Shape, Shape]:
+        return packed_shape(u, encoder), packed_shape(u, encoder)
+
+    return native_operator("encode", ("b_d", "hdn", "_"), (PACKED_AXES, PACKED_AXES), shapes, bprop)
+
+
+def unpack_operator() -> Any:
+    gradient = native_gradient("unpack_gradient", 1)
+
+    def bprop(u: Tensor, x: Tensor, out: Tensor, d_out: Tensor) -> tuple[Tensor, Tensor]:
+        return ops.zeros_like(u), gradient(d_out, x)
+
+    return native_operator("unpack", ("b_d", PACKED_AXES), ("hb_n",), lambda u, x: [x[0], u[0], u[1], x[3]], bprop)
+
+
+class NativeEncode(NativeImplementation):
+    """Gives x packed. The gate also gets a port, an empty tensor through which its gradient of x comes back."""
+
+    implements = EncodeSpec
+
+    def __init__(self, spec: EncodeSpec) -> None:
+        super().__init__(spec)
+        self.threshold = Tensor([spec.threshold], ms.float32)
+        self.encode, self.unpack = _encode(), unpack_operator()
+
+    def construct(self, u: Tensor, encoder: Tensor) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+        x, port = self.encode(u, encoder, self.threshold)
+        return x, (ops.stop_gradient(x), port)
+
+    def dense(self, x: Tensor, u: Tensor) -> Tensor:
+        return self.unpack(ops.stop_gradient(u), x)
+
+
+def _pack() -> Any:
+    gradient = native_gradient("pack_gradient", 0)
+
+    def bprop(dense: Tensor, out: Any, d_out: Any) -> tuple[Tensor]:
+        return (gradient(dense, out[0], d_out[0], d_out[1]),)
+
+    def shapes(dense: Shape) -> tuple[Shape, ...]:
+        return ([dense[0], dense[1], block_count(dense[2]), dense[3], PACKED_WIDTH],) * 2
+
+    return native_operator("pack", ("hb_n",), (PACKED_AXES, PACKED_AXES), shapes, bprop)
+
+
+class NativePack(NativeImplementation):
+    implements = PackSpec
+
+    def __init__(self, spec: PackSpec) -> None:
+        super().__init__(spec)
+        self.pack = _pack()
+
+    def construct(self, dense: Tensor) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+        x, port = self.pack(dense)
+        return x, (ops.stop_gradient(x), port)

@@ -1,0 +1,79 @@
+from typing import Any
+
+import mindspore as ms
+import numpy as np
+from mindspore import Tensor, ops
+from numpy.typing import NDArray
+
+from dragon_ms.ops.backends.cpu.backend import NativeImplementation, Shape, native_gradient, native_operator
+from dragon_ms.ops.backends.cpu.sparse import PACKED_AXES
+from dragon_ms.ops.bdh.gate_decode import GateDecodeSpec
+from dragon_ms.ops.core.axes import over
+from dragon_ms.ops.core.dropout import drop_below
+from dragon_ms.ops.core.implementation import JoinParts, parts_held
+
+
+def kernel_settings(threshold: float, dropout: float) -> NDArray[np.float32]:
+    return np.array([threshold, drop_below(dropout), 1 / (1 - dropout)], np.float32)
+
+
+def _bprop() -> Any:
+    gradient = native_gradient("gate_decode_gradient", 0, 1, 2, 3)
+
+    def bprop(
+        a: Tensor,
+        encoder_v: Tensor,
+        decoder: Tensor,
+        x: Tensor,
+        settings: Tensor,
+        port: Tensor,
+        token_keys: Tensor,
+        neuron_keys: Tensor,
+        out: Any,
+        d_out: Any,
+    ) -> tuple[Tensor, ...]:
+        d_a, d_encoder_v, d_decoder, d_x = gradient(a, encoder_v, decoder, x, settings, out[1], d_out[0])
+        none = ops.zeros_like
+        return d_a, d_encoder_v, d_decoder, none(x), none(settings), d_x, none(token_keys), none(neuron_keys)
+
+    return bprop
+
+
+class NativeGateDecode(NativeImplementation):
+    implements = GateDecodeSpec
+
+    def __init__(self, spec: GateDecodeSpec) -> None:
+        super().__init__(spec)
+        self.neuron_count = spec.heads * spec.neurons
+        self.with_dropout = Tensor(kernel_settings(spec.threshold, spec.dropout))
+        self.without_dropout = Tensor(kernel_settings(spec.threshold, 0))
+        self.gate_decode = native_operator(
+            "gate_decode",
+            ("_b_d" if spec.shared_read else "hb_d", "hdn", "hnd", PACKED_AXES, "_", PACKED_AXES, "b_", "hn"),
+            ("gpb_d", PACKED_AXES, "hpb_"),
+            self.shapes,
+            _bprop(),
+            (ms.float32, ms.int32, ms.float32),
+        )
+        self.join, self.count = JoinParts("gpb_d"), over(ops.ReduceSum(), "hpb_")
+
+    def shapes(self, a: Shape, encoder_v: Shape, decoder: Shape, x: Shape, *_: Shape) -> tuple[Shape, Shape, Shape]:
+        head_parts = parts_held(x[0], self.spec.heads, self.head_parts)
+        neuron_parts = parts_held(x[3], self.spec.neurons, self.neuron_parts)
+        return [head_parts, neuron_parts, *a[1:]], [*x[:4], 2], [x[0], neuron_parts, x[1], 2]
+
+    def construct(
+        self,
+        x: tuple[Tensor, Tensor],
+        a: Tensor,
+        encoder_v: Tensor,
+        decoder: Tensor,
+        token_keys: Tensor | None,
+        neuron_keys: Tensor,
+    ) -> tuple[Tensor, Tensor]:
+        _, rows, length, _ = a.shape
+        settings = self.without_dropout if token_keys is None else self.with_dropout
+        keys = ops.zeros((rows, length), ms.int32) if token_keys is None else token_keys
+        output, _, active = self.gate_decode(a, encoder_v, decoder, x[0], settings, x[1], keys, neuron_keys)
+        density = self.count(ops.stop_gradient(active), (0, 1, 2)) / float(rows * length * self.neuron_count)
+        return self.join(output), density
