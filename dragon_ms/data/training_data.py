@@ -4,7 +4,7 @@ import json
 import logging
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from dragon_ms.config import BDHSettings, Config
@@ -16,7 +16,7 @@ from dragon_ms.data.dataset import DatasetLoader
 from dragon_ms.data.megatron.corpus_vocabulary import corpus_tokenizer
 from dragon_ms.data.megatron.loader import MegatronLoader
 from dragon_ms.data.mock import MockLoader
-from dragon_ms.data.overlap import check_held_out
+from dragon_ms.data.overlap import overlap_fault
 from dragon_ms.data.samples import LEAST_VALIDATION_TOKENS, PHASES, Loader, Phase, SampleRules, Samples
 from dragon_ms.data.text.loader import DEFAULT_TRAIN_SHARE, TextLoader
 from dragon_ms.data.text.sources import open_text_files
@@ -29,6 +29,15 @@ from dragon_ms.files.cache import Cache, digest
 logger = logging.getLogger(__name__)
 
 _VALIDATION_BATCHES = 4
+_VERSION = 2
+"""Of the rules by which settings become samples. A run keeps the one that it began with; version 1 recorded none."""
+_NEW_RUN = "start a new run from these weights: set load_checkpoint and another output_dir, without resume_training."
+_READ_OTHERWISE = (
+    "The run was begun by an earlier version of dragon_ms, which made other tokens of some files: it dropped "
+    "pretokenized items that are no ids, tokenised a long record in one piece, and kept BPE dropout on. If the files "
+    "are unchanged, copy the cache that the run began with to cache_dir (unset: $DRAGON_CACHE_DIR or "
+    f"~/.cache/dragon_ms), or remove such items, which gives the same tokens; or {_NEW_RUN}"
+)
 
 
 @dataclass(frozen=True)
@@ -54,8 +63,7 @@ class TrainingData:
             corpora = ", ".join(corpus.name for corpus in self.train.samples.corpus_shares()[:5])
             raise DataError(
                 f"The training data ({corpora}) has changed since the checkpoint was saved: {changes}.\n"
-                "Restore the data and its settings, or start a new run from these weights: "
-                "set load_checkpoint and another output_dir, without resume_training."
+                + (_reader_note(saved_identity, self.identity) or f"Restore the data and its settings, or {_NEW_RUN}")
             )
 
     def describe(self, total_steps: int | None = None, validates: bool = True) -> list[str]:
@@ -91,8 +99,20 @@ def _changes(saved: Mapping[str, Any], identity: Mapping[str, Any]) -> str:
     return "; ".join(
         f"the {key} differ" if key == "corpus contents" else f"{key} was {saved.get(key)}, and is {value}"
         for key, value in json.loads(json.dumps(identity)).items()
-        if saved.get(key) != value
+        if saved.get(key) != value and key != "version"
     )
+
+
+def _is_first_version(saved: Mapping[str, Any] | None) -> bool:
+    return saved is not None and "version" not in saved
+
+
+def _reader_note(saved: Mapping[str, Any], identity: Mapping[str, Any]) -> str | None:
+    """Where the same files may have given other tokens."""
+    is_old_text = _is_first_version(saved) and saved.get("loader") == "TextDataLoader"
+    has_same_tokenizer = identity.get("tokenizer") in (None, saved.get("tokenizer"))
+    differs = saved.get("corpus contents") != identity.get("corpus contents")
+    return _READ_OTHERWISE if is_old_text and has_same_tokenizer and differs else None
 
 
 def _leaves_tokens_unread(samples: Samples) -> bool:
@@ -129,9 +149,13 @@ def open_data(
         held_out, losses = override.validation(True, _validation_tokens(config)), losses + override.losses()
     elif config.do_eval or config.run_mode == "eval":
         held_out = loader.validation(False, _validation_tokens(config))
-    if held_out and config.do_eval:
-        check_held_out(held_out.spans(), samples.spans())
+    if held_out and config.do_eval and (fault := overlap_fault(held_out, samples)):
+        message = f"The validation data overlaps the training data: {fault}"
+        if not _is_first_version(saved_identity):
+            raise DataError(message)
+        logger.warning("%s This run goes on as it began, so its validation loss is too low.", message)
     identity = {
+        **({} if _is_first_version(saved_identity) else {"version": _VERSION}),
         "loader": config.train_dataset.data_loader.type,
         "tokenizer": vocabulary.tokenizer.identity,
         "stream length": samples.rules.seq_length if config.training.tbptt_persist_across_steps else None,
@@ -161,7 +185,8 @@ def open_validation(
         loader, _ = _open_loader(config, "train_dataset", settings, tokenizer, saved)
         has_own_corpora = isinstance(settings, MegatronDataLoader) and settings.config.valid_data_path
         if saved and not has_own_corpora and (changes := _changes(saved, loader.identity())):
-            raise DataError(f"The run's data has changed since the checkpoint was saved: {changes}. Restore it.")
+            advice = _reader_note(saved, loader.identity()) or "Restore it."
+            raise DataError(f"The run's data has changed since the checkpoint was saved: {changes}. {advice}")
     samples = loader.validation(bool(config.eval_dataset), _validation_tokens(config)) if loader else None
     for line in loader.losses() if loader else ():
         logger.warning(line)
@@ -253,8 +278,17 @@ def _open_loader(
             f"seq_length is {settings.sample_length} in {section}.data_loader, but {model.seq_length} in "
             "model.model_config; make them equal, or remove the first"
         )
+    if section == "train_dataset" and isinstance(settings, TextDataLoader) and _is_first_version(saved_identity):
+        settings = _as_first_version_read(settings)
     chosen = tokenizer or config.tokenizer
     return _make_loader(settings, chosen, model.seq_length, model.vocab_size, config.seed, saved_identity)
+
+
+def _as_first_version_read(settings: TextDataLoader) -> TextDataLoader:
+    if settings.source == "local_text" and settings.validation_files:
+        logger.warning("This run began when local_text passed over validation_files, and goes on without them")
+        settings = settings.replace(validation_files=())
+    return settings.replace(quoting=True) if settings.format == "csv" else settings
 
 
 def _make_loader(
@@ -269,6 +303,8 @@ def _make_loader(
     if isinstance(settings, TextDataLoader):
         cache = Cache(settings.cache_dir)
         source = open_text_files(settings, cache)
+        if _is_first_version(saved_identity):
+            source = replace(source, in_both=())  # the search for overlap warns of such files
     if isinstance(tokenizer, Tokenizer):
         vocabulary = Vocabulary(tokenizer, "the stored model's")
     elif tokenizer is None and (own := _tokenizer_of_corpora(settings, vocab_size, saved_identity)):
@@ -283,11 +319,17 @@ def _make_loader(
         made_with = corpus_tokenizer(settings.config.prefixes, vocabulary.tokenizer)
         is_bare = isinstance(vocabulary.tokenizer, PretokenizedTokenizer) and vocabulary.tokenizer.eos_id is None
         meaning = made_with if made_with and is_bare else vocabulary.tokenizer
-        return MegatronLoader(settings, seq_length, vocab_size, meaning, saved_identity), vocabulary
+        merges = not _is_first_version(saved_identity)
+        return MegatronLoader(settings, seq_length, vocab_size, meaning, saved_identity, merges), vocabulary
     if isinstance(settings, TextDataLoader):
         assert source
         rules = SampleRules(seq_length, vocab_size)
-        return TextLoader(settings, source, vocabulary.tokenizer, rules, seed, saved_identity), vocabulary
+        try:
+            return TextLoader(settings, source, vocabulary.tokenizer, rules, seed, saved_identity), vocabulary
+        except DataError as error:
+            if _is_first_version(saved_identity) and vocabulary.tokenizer.kind == "pretokenized":
+                raise DataError(f"{error}\n{_READ_OTHERWISE}") from error
+            raise
     if isinstance(settings, MockDataLoader):
         return MockLoader(settings, seq_length, vocab_size, seed), vocabulary
     return DatasetLoader(settings, SampleRules(seq_length, vocab_size), vocabulary.tokenizer, seed), vocabulary

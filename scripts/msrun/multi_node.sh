@@ -16,9 +16,9 @@ refuse() {
 command=$1 workers=$2 local_workers=$3 master_addr=$4 port=$5 node_rank=$6 log_dir=$7 join=$8 timeout=$9
 
 for name in workers local_workers port timeout; do
-    [[ ${!name} =~ ^[1-9][0-9]*$ ]] || refuse "${name^^} must be a whole number above 0, but is '${!name}'."
+    [[ ${!name} =~ ^[1-9][0-9]*$ ]] || refuse "${name^^} must be a whole number above 0, but is '${!name%%//*}'."
 done
-[[ $node_rank =~ ^(0|[1-9][0-9]*)$ ]] || refuse "NODE_RANK must be a whole number, but is '$node_rank'."
+[[ $node_rank =~ ^(0|[1-9][0-9]*)$ ]] || refuse "NODE_RANK must be a whole number, but is '${node_rank%%//*}'."
 (((node_rank + 1) * local_workers <= workers)) ||
     refuse "Node $node_rank, with $local_workers workers a node, lies beyond the job's $workers workers."
 [[ ${join,,} == true ]] || echo "JOIN is taken as True: without it, msrun reports success even if every worker fails." >&2
@@ -28,7 +28,10 @@ command -v msrun >/dev/null || PATH=$(cd "$(dirname "$0")/../.." && pwd)/.venv/b
 command -v msrun >/dev/null || refuse "msrun was not found. Run 'make setup', or activate the environment that has it."
 
 words=()
-eval "words=($command)" # quotes inside COMMAND keep their meaning
+# Quotes inside COMMAND keep their meaning. The shell's own complaint would repeat COMMAND, with any url in it.
+"$BASH" -n -c "words=($command)" 2>/dev/null ||
+    refuse "COMMAND cannot be split into words. Close its quotes, and quote any word that holds & ; | < > ( or )."
+eval "words=($command)"
 
 # msrun starts a scheduler wherever MASTER_ADDR is local. Of several nodes on one machine, only the first may have one.
 if ((node_rank)) && [[ $master_addr =~ ^(127\.|localhost$|\[?::1\]?$) ]]; then
@@ -79,13 +82,27 @@ has_workers() {
     ((${#running[@]}))
 }
 
+# msrun echoes each process's command, in which a url or a token may stand. It would also die of a closed pipe.
+pass_on() {
+    local line breaks=${words[*]} hidden=0
+    breaks=${breaks//[!$'\n']/}
+    while IFS= read -r line || [[ $line ]]; do
+        if ((hidden)); then
+            ((hidden--))
+            continue
+        fi
+        [[ $line == *" Execute command: "* ]] && line=${line%%" Execute command: "*} hidden=${#breaks}
+        printf '%s\n' "$line" 2>/dev/null
+    done
+}
+
 # msrun answers Ctrl-C by killing its workers, and dies of SIGTERM without them. So it runs where neither reaches it,
 # beside this function, which passes the request to the workers. That also happens if the launcher is killed.
 supervise() {
     local running=() helpers=() asked=0 forced=0 state session status child
     trap 'asked=1' TERM
     trap 'forced=1' USR1
-    exec </dev/null 2>>"$msrun_log" > >(cat || cat >/dev/null) # msrun would die of a closed pipe
+    exec </dev/null 2>>"$msrun_log" > >(pass_on)
     msrun "${options[@]}" "${words[@]}" &
     local msrun=$!
     while ((!asked)) && is_running $$ && is_running $msrun; do

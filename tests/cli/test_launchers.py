@@ -51,6 +51,14 @@ def test_mindformers_arguments_reach_msrun_and_it_always_joins(launch, script, w
     ]
 
 
+@pytest.mark.parametrize(("words", "status"), [("--prompt 'a\nb' --url '{}'", 0), ("--url {}&b=1", 2)])
+def test_a_url_in_the_command_is_neither_printed_nor_written(launch, tmp_path, words, status):
+    (tmp_path / "msrun").write_text('#!/bin/sh\necho "Start worker process. Execute command: $*"\nprintf "step 1"\n')
+    result = launch("single_node.sh", "job.py " + words.format("https://example.org/a?key=SECRET"))
+    assert (result.returncode, result.stdout) == (status, "" if status else "Start worker process.\nstep 1\n")
+    assert "SECRET" not in result.stderr + "".join(log.read_text() for log in tmp_path.rglob("*.log"))
+
+
 def test_a_failed_job_fails_the_launcher_and_shows_the_workers_error_once(launch, tmp_path):
     (logs := tmp_path / "output/msrun_log").mkdir(parents=True)
     for worker in range(2):

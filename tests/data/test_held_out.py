@@ -3,8 +3,10 @@
 import numpy as np
 import pytest
 
+from dragon_ms.config import parse_config
+from dragon_ms.data import open_data, overlap
 from dragon_ms.errors import DataError
-from tests.data.corpora import as_text, megatron, opened, prose, text, write_corpus
+from tests.data.corpora import as_text, megatron, opened, prose, settings, text, write_corpus
 
 UNSET = (None, None, None)
 OVERLAP = "validation data overlaps the training data"
@@ -75,7 +77,7 @@ def test_an_eval_dataset_that_is_trained_on_is_refused(train, valid):
 
 
 def test_other_ways_to_validate_on_training_data_are_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr("dragon_ms.data.overlap._TOKENS_AT_ONCE", 1000)
+    monkeypatch.setattr("dragon_ms.data.overlap._QUICK_SEARCH_TOKENS", 1000)
     write_corpus("part", [np.arange(15_000, 15_500)], "uint16")
     hub = {"type": "TextDataLoader", "source": "hugging_face", "repo_id": "texts", "format": "text"}
     (tmp_path / "copy.txt").write_bytes((tmp_path / "other.txt").read_bytes())
@@ -96,3 +98,71 @@ def test_parts_that_only_touch_and_shared_boilerplate_are_accepted(tmp_path):
     for name in ("texts/a.txt", "other.txt"):
         (tmp_path / name).write_text(prose(20, 7) + "Licensed as it is.\n" * 999 + prose(400, len(name)), "utf-8")
     assert with_eval(text("texts"), text("other.txt")).valid
+
+
+def documents(count, shortest, longest, seed):
+    rng = np.random.default_rng(seed)
+    return [np.append(rng.integers(1, 50, length), 0) for length in rng.integers(shortest, longest, count)]
+
+
+def is_refused(train, valid):
+    paths = {"train_data_path": [write_corpus("t", train, "uint16")], "valid_data_path": [write_corpus("v", valid)]}
+    try:
+        return not opened(megatron([], **paths), vocab_size=50)
+    except DataError as error:
+        assert OVERLAP in str(error)
+        return True
+
+
+@pytest.mark.parametrize(("shortest", "longest"), [(9, 40), (40, 400)])
+@pytest.mark.parametrize(("copied", "refused"), [(0, False), (70, False), (130, True), (400, True)])
+def test_scattered_documents_are_refused_by_their_share(shortest, longest, copied, refused):
+    train = documents(2000, shortest, longest, 0)
+    assert is_refused(train, train[::-5][:copied] + documents(400 - copied, shortest, longest, 1)) == refused
+
+
+def test_short_records_are_found_in_text_however_it_is_cut(tmp_path):
+    lines = prose(400, 0).splitlines(keepends=True)
+    (tmp_path / "sample.txt").write_text("".join(lines[::-3]), "utf-8")
+    for cut in ("lines", "files"):
+        with pytest.raises(DataError, match=OVERLAP):
+            with_eval(text("texts", documents=cut), text("sample.txt", documents="lines"))
+
+
+def test_a_common_opening_and_tiny_duplicates_are_no_overlap():
+    (opening,), tiny = documents(1, 300, 301, 2), documents(3000, 2, 8, 3)
+    train, valid = ([np.append(opening, ids) for ids in documents(50, 20, 200, seed)] + tiny for seed in (0, 1))
+    assert not is_refused(train, valid)
+
+
+def test_a_splits_held_out_part_is_looked_for_in_the_other_corpora():
+    own, other = documents(200, 20, 60, 0), documents(200, 20, 60, 1)
+    blend = megatron([write_corpus("a", own), write_corpus("b", own[-20:] + other)], UNSET, split="9, 1")
+    with pytest.raises(DataError, match=r"about \d\d% .* of a in b"):
+        opened(blend, vocab_size=50)
+
+
+def test_a_corpus_too_large_to_read_is_searched_at_its_ends_and_through_its_index(monkeypatch):
+    for name, value in {"_SEARCHED_TOKENS": 16_000, "_BLOCK": 1000, "_MOST_CANDIDATES": 4}.items():
+        monkeypatch.setattr(overlap, name, value)
+    short = documents(20_000, 10, 40, 0)
+    assert is_refused([np.concatenate(short)], [np.concatenate(short[-150:])])
+    assert is_refused(short, short[7000:7300])
+    assert not is_refused(short, documents(300, 10, 40, 1))
+    mixed = short + documents(400, 40, 1000, 2) + short[:5000]
+    assert is_refused(mixed, mixed[20_000:20_400:8] + short[5000::3])
+    assert not is_refused(mixed, mixed[20_000:20_400:80] + documents(80, 40, 1000, 3))
+
+
+def test_a_run_of_the_first_version_resumes_with_a_warning(caplog):
+    hub = {"type": "TextDataLoader", "source": "hugging_face", "repo_id": "texts", "format": "text"}
+    for loader in [
+        megatron([], train_data_path=["c"], valid_data_path=["c"]),
+        hub | {"train_files": "*.txt", "validation_files": "b.txt"},
+    ]:
+        saved, config = opened(loader, vocab_size=20_000, do_eval=False).identity, settings(loader, vocab_size=20_000)
+        with pytest.raises(DataError, match=OVERLAP):
+            open_data(parse_config(config), saved_identity=saved)
+        del saved["version"]
+        caplog.clear()
+        assert open_data(parse_config(config), saved_identity=saved).identity == saved and OVERLAP in caplog.text

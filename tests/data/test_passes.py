@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
-from dragon_ms.data import batch_hash, build_dataset
-from tests.data.corpora import GOLDEN, megatron, opened, write_corpus
+from dragon_ms.config import parse_config
+from dragon_ms.data import batch_hash, build_dataset, open_data
+from tests.data.corpora import GOLDEN, megatron, opened, settings, write_corpus
 
 UNSET = (None, None, None)
 WEB, CODE = GOLDEN / "web_u16", GOLDEN / "code_i32"
@@ -74,10 +75,20 @@ def test_streams_come_in_a_new_order_too(tmp_path):
     assert len(set(first.ravel())) == len(set(second.ravel())) == 128 and not np.array_equal(first // 16, second // 16)
 
 
-@pytest.mark.parametrize("sizes", [UNSET, (300, 0, 0)])
-def test_a_corpus_that_is_listed_twice_or_copied_gives_its_samples_once(sizes, tmp_path):
+def test_a_corpus_that_is_listed_twice_or_copied_has_both_shares_and_gives_its_samples_once(tmp_path):
     a, copy = (numbered(tmp_path / name, 0, 2001, 9) for name in ("a", "copy"))
     b = numbered(tmp_path / "b", 5000, 2001, 9)
-    for written, meant in [([a, f"{a}.bin", b], [a, b]), ([1, a, 2, b, 1, copy], [1, a, 1, b])]:
-        rows, expected = (build_dataset(megatron(path, sizes)).take(np.arange(300)) for path in (written, meant))
-        assert np.array_equal(rows["labels"], expected["labels"]) and len(set(rows["labels"][:, 0])) == 300
+    for written, meant in [([a, f"{a}.bin", b], [2, a, 1, b]), ([1, a, 2, b, 1, copy], [1, a, 1, b]), ([a, copy], [a])]:
+        rows, expected = (build_dataset(megatron(path, UNSET)).take(np.arange(240)) for path in (written, meant))
+        assert np.array_equal(rows["labels"], expected["labels"]) and len(set(rows["labels"][:, 0])) == 240
+
+
+@pytest.mark.parametrize("weights", [(), (1,)])
+@pytest.mark.parametrize(("sizes", "saved"), [((300, 0, 0), None), (UNSET, {})])
+def test_stated_sizes_and_a_run_of_the_first_version_keep_each_entry_apart(sizes, saved, weights, tmp_path):
+    """As megatron-core does, for which a corpus listed twice is two corpora of one shape."""
+    a, twin, b = (numbered(tmp_path / name, first, 2001, 9) for name, first in [("a", 0), ("t", 10_000), ("b", 5000)])
+    blends = ([entry for prefix in (a, second, b) for entry in (*weights, prefix)] for second in (a, twin))
+    configs = (parse_config(settings(megatron(blend, sizes), vocab_size=20_000)) for blend in blends)
+    listed_twice, apart = (inputs(open_data(config, saved_identity=saved).train, 70) for config in configs)
+    assert np.array_equal(listed_twice, apart % 10_000)

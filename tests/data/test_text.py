@@ -239,6 +239,30 @@ def test_only_a_stored_run_reads_what_the_first_readers_cached(write, tmp_path):
         assert (open_data(config, saved_identity=saved).train.batch(1)["labels"] == token).all()
 
 
+def resume_first_version(began, loader, **keys):
+    """`began` gives the tokens that the first version made of `loader`."""
+    saved = opened(began, **keys).identity
+    del saved["version"]
+    data = open_data(parse_config(settings(loader, **keys)), saved_identity=saved)
+    data.check_resume(saved)
+    assert data.identity == saved
+
+
+def test_a_run_of_the_first_version_resumes_without_its_cache(write):
+    table = write('id\ttext\n1\t"a quoted cell"\n2\ta plain cell\n', "a.tsv")
+    unquoted = write("text\na quoted cell\na plain cell\n", "a.csv")
+    resume_first_version(text(unquoted, format="csv"), text(table, format="csv"))
+    resume_first_version(text(table, format="text"), text(table, format="text", validation_files=str(unquoted)))
+
+
+def test_a_run_whose_text_is_now_read_otherwise_is_told_so(write):
+    clean, ids = text(write("1 2 3 " * 9, "clean.txt")), {"tokenizer": {"type": "pretokenized", "vocab_size": 9}}
+    for contents in ("1 2 x 3 " * 9, "1 2 4 " * 9):
+        with pytest.raises(DataError, match=r"earlier version.*remove such items"):
+            resume_first_version(clean, text(write(contents)), **ids)
+    resume_first_version(clean, text(write("1 2  3 " * 9)), **ids)
+
+
 def test_a_stored_run_whose_eval_dataset_is_its_own_text_goes_on_with_the_held_out_part(write):
     loader = text(write(prose(99)))
     config = parse_config(settings(loader | {"train_split_ratio": 0.8}, eval_dataset={"data_loader": loader}))

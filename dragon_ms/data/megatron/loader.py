@@ -3,7 +3,7 @@
 import itertools
 import logging
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
@@ -31,8 +31,13 @@ class MegatronLoader(Loader):
         vocab_size: int | None,
         tokenizer: Tokenizer | None = None,
         saved_identity: Mapping[str, Any] | None = None,
+        merges_copies: bool = True,
     ) -> None:
-        """`saved_identity` is that of a run to resume, which keeps the `eod` that it began with."""
+        """`saved_identity` is that of a run to resume, which keeps the `eod` that it began with.
+
+        Without `merges_copies`, every entry of a blend is a corpus of its own, as it is with a stated size.
+        """
+        self._merges_copies = merges_copies
         self._config = config = settings.config
         self._phase, self._tokenizer = settings.phase, tokenizer
         self._sizes = dict(zip(PHASES, settings.sizes, strict=True))
@@ -106,6 +111,11 @@ class MegatronLoader(Loader):
 
     def _training(self, size: int | None, rows: int, rules: SampleRules) -> Samples:
         mixture = self._mixture(self._phase, rules)
+        if len({part.digest for part in mixture.parts}) < len(mixture.parts):
+            logger.warning(
+                "The blend lists a corpus more than once, so its samples come as often, close together, as in "
+                "megatron-core. In a new run, list it once with a larger weight"
+            )
         # Megatron builds a few more samples than it is asked for, and its trainers never read them.
         stated = FirstSamples(mixture.as_megatron(size), size) if size else None
         if (count := mixture.epoch_length if stated is None else len(stated)) >= rows:
@@ -121,23 +131,20 @@ class MegatronLoader(Loader):
         )
 
     def _mixture(self, phase: Phase, rules: SampleRules, drops_empty: bool = False) -> Mixture:
-        """Has each corpus once. Listed twice, or beside a copy, it would give the same samples twice in a row."""
         prefixes, weights = self._blend(phase)
-        parts: dict[str, CorpusPart] = {}
-        summed: dict[str, float] = defaultdict(float)
-        for prefix, weight in zip(prefixes, weights or itertools.repeat(0), strict=False):
-            part = self._part(prefix, phase, rules)
-            parts.setdefault(part.digest, part)
-            summed[part.digest] += weight
+        parts = [self._part(prefix, phase, rules) for prefix in prefixes]
+        if self._merges_copies and not self._sizes[phase]:
+            parts, weights = _merged(parts, weights)
         # A small corpus's share may round to no sequence, which is no reason to leave the others unscored.
-        usable = [part for part in parts.values() if part.packing.tokens > 1] if drops_empty else []
-        kept = usable or list(parts.values())
+        usable = [number for number, part in enumerate(parts) if part.packing.tokens > 1] if drops_empty else []
+        numbers = usable or range(len(parts))
+        kept = [parts[number] for number in numbers]
         for corpus, _, packing in kept:
             if not packing.tokens:
                 raise DataError(f"The {phase} part of {corpus.prefix} has no tokens. {self._why_empty(corpus, phase)}")
         # megatron-core passes over the weight of a phase's only corpus, unless that stands in data_path.
-        has_weights = weights and (len(kept) > 1 or self._config.data_path)
-        kept_weights = [summed[part.digest] for part in kept] if has_weights else None
+        has_weights = len(kept) > 1 or self._config.data_path
+        kept_weights = [weights[number] for number in numbers] if weights and has_weights else None
         return Mixture(kept, kept_weights, self._config.mid_level_dataset_surplus, rules, self._cache)
 
     def _part(self, prefix: str, phase: Phase, rules: SampleRules) -> CorpusPart:
@@ -199,3 +206,16 @@ class MegatronLoader(Loader):
     @cached_property
     def _borders(self) -> list[float]:
         return [0.0, *itertools.accumulate(normalize(self._config.split_weights))]
+
+
+def _merged(
+    parts: list[CorpusPart], weights: tuple[float, ...] | None
+) -> tuple[list[CorpusPart], tuple[float, ...] | None]:
+    """Each corpus once, with the share of all its entries. Apart, they would give the same samples in a row."""
+    first_of_digest: dict[str, CorpusPart] = {}
+    summed: dict[str, float] = defaultdict(float)
+    for part, weight in zip(parts, weights or [part.packing.tokens for part in parts], strict=True):
+        first_of_digest.setdefault(part.digest, part)
+        summed[part.digest] += weight
+    is_even = weights is None and len(set(Counter(part.digest for part in parts).values())) == 1
+    return list(first_of_digest.values()), None if is_even else tuple(summed.values())
