@@ -94,7 +94,7 @@ def _with_valid_lineage(run: dict[str, Any]) -> dict[str, Any]:
     return run
 
 
-class StepRecord(Record):
+class CheckpointRecord(Record):
     """`meta.json` of a step folder."""
 
     format_version: int
@@ -111,7 +111,7 @@ class StepRecord(Record):
     """Of `files`, `tensors` and `tokenizer_files`."""
 
     @model_validator(mode="after")
-    def _check_unchanged(self) -> "StepRecord":
+    def _check_unchanged(self) -> "CheckpointRecord":
         if self.run_crc32 not in (None, run_checksum(self.step, self.run)):
             raise ValueError("step or run has changed since it was saved (after an edit by hand, remove run_crc32)")
         if self.contents_crc32 != contents_checksum(self.files, self.tensors, self.tokenizer_files):

@@ -13,9 +13,9 @@ from dragon_ms.checkpoint.lineage import Lineage
 from dragon_ms.checkpoint.records import (
     FORMAT_VERSION,
     Ancestor,
+    CheckpointRecord,
     Damaged,
     RankRecord,
-    StepRecord,
     StoredFile,
     StoredPiece,
     StoredTensor,
@@ -66,7 +66,7 @@ class Checkpoint(TensorSet):
         self.release = weakref.finalize(self, lock.close)
         with suppress(OSError):  # a file system without locks
             fcntl.flock(lock, fcntl.LOCK_SH)
-        self.record = read_record(path / META_FILE, StepRecord)
+        self.record = read_record(path / META_FILE, CheckpointRecord)
         self.step = self.record.step
         self.meta = self.record.run
         self.world_size = len(self.record.files)
@@ -191,7 +191,7 @@ def seal(folder: Path, step: int, meta: Mapping[str, Any], ranks: Sequence[RankR
     names = sorted({name for rank in ranks for name in rank.tensors})
     tensors = {name: _join(name, [rank.tensors[name] for rank in ranks if name in rank.tensors]) for name in names}
     files, tokenizer_files = [rank.file for rank in ranks], copy_tokenizer(tokenizer, folder)
-    record = StepRecord(
+    record = CheckpointRecord(
         format_version=FORMAT_VERSION,
         step=step,
         run=dict(meta),

@@ -11,7 +11,7 @@ from typing import Any
 from dragon_ms.config.job import Config
 from dragon_ms.config.loader.errors import validate
 from dragon_ms.config.loader.yaml_file import Document, to_yaml
-from dragon_ms.config.merge import Overrides, apply_overrides, read_with_bases
+from dragon_ms.config.merge import Overrides, apply_overrides, read_with_bases, split_overrides
 from dragon_ms.config.model.architecture import Architecture
 from dragon_ms.config.model.bdh import architecture_of
 from dragon_ms.config.notice import keys_without_effect
@@ -67,8 +67,11 @@ def dump_config(config: Config) -> str:
 
 def parse_document(document: Document, overrides: Overrides = ()) -> Config:
     """Applies the overrides in place, checks the result, and logs the keys that have no effect."""
-    apply_overrides(document, overrides)
-    unread = _import_register_path(document)
+    pairs = split_overrides(overrides)
+    apply_overrides(document, {key: value for key, value in pairs if key == "register_path"})
+    unread = _import_register_path(document)  # first, because how an override is read depends on its key's type
+    for key, value in pairs:
+        apply_overrides(document, {key: value})
     config = validate(Config, document.values, document.origins)
     if keys := [*unread, *keys_without_effect(config, document.values)]:
         logger.warning("These keys have no effect here: %s", ", ".join(keys))

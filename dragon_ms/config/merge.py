@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from functools import cache
 from itertools import permutations
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, get_args, get_origin
 
 from pydantic import SecretStr, TypeAdapter, ValidationError
 from pydantic.fields import FieldInfo
@@ -15,6 +15,7 @@ from dragon_ms.config.loader.errors import KeyPath, all_sections, own_names
 from dragon_ms.config.loader.yaml_file import Document, parse_yaml, read_yaml
 from dragon_ms.config.model.architecture import Architecture
 from dragon_ms.config.model.bdh import BDHSettings, architecture_of
+from dragon_ms.config.registry import users_parts
 from dragon_ms.errors import ConfigError
 from dragon_ms.files import expand_home
 
@@ -26,6 +27,10 @@ _OF_ANY_MODEL = ("seq_length", "vocab_size", "compute_dtype", "fused_kernels", "
 """Keys of `model_config` that describe the data and the device, so that another `model_type` keeps them."""
 
 
+class _Typed(str):
+    """An override's value as it was typed. Whether it is YAML depends on the key."""
+
+
 def read_with_bases(path: Path) -> Document:
     """The file merged over the files that its `base_config` names."""
     return _read(path, including=[], seen=[])
@@ -33,8 +38,7 @@ def read_with_bases(path: Path) -> Document:
 
 def apply_overrides(document: Document, overrides: Overrides) -> None:
     """Sets dotted keys in place. A list's entry is named by its index, or by its `type`."""
-    pairs = overrides.items() if isinstance(overrides, Mapping) else map(_split_override, overrides)
-    for key, value in pairs:
+    for key, value in split_overrides(overrides):
         path = tuple(key.split("."))
         if not all(path):
             raise ConfigError(f"override {key!r}: is not a key; write it like runner_config.max_steps=100")
@@ -47,6 +51,9 @@ def apply_overrides(document: Document, overrides: Overrides) -> None:
             place.append(str(slot))
         slot = _slot(parent, path[-1], key)
         place.append(str(slot))
+        if isinstance(value, _Typed):
+            is_text = _stays_as_typed(_field(parent, path[-1]), value)
+            value = str(value) if is_text else parse_yaml(str(value), f"override {key}").values
         parent[slot] = _merge(parent[slot], copy.deepcopy(value))
         for changed in _paths(value, tuple(place)):
             document.origins[changed] = "override"
@@ -122,18 +129,27 @@ def _rivals() -> set[tuple[str, ...]]:
     return {pair for section in all_sections(Config) for group in section.rivals for pair in permutations(group, 2)}
 
 
-def _split_override(text: str) -> tuple[str, Any]:
-    key, separator, written = text.partition("=")
-    if not separator:
-        raise ConfigError(f"override {text!r}: has no value; write it like runner_config.max_steps=100")
-    if _stays_as_typed(key.rpartition(".")[2], written):
-        return key, written
-    return key, parse_yaml(written, f"override {key}").values
+def split_overrides(overrides: Overrides) -> list[tuple[str, Any]]:
+    if isinstance(overrides, Mapping):
+        return [*overrides.items()]
+    pairs = [text.partition("=") for text in overrides]
+    if bare := [key for key, separator, _ in pairs if not separator]:
+        raise ConfigError(f"override {bare[0]!r}: has no value; write it like runner_config.max_steps=100")
+    return [(key, _Typed(written)) for key, _, written in pairs]
 
 
-def _stays_as_typed(name: str, written: str) -> bool:
+def _field(table: Any, key: str) -> FieldInfo | None:
+    """The key's field, if that holds text. Built-in keys of one name agree in this, but a user's part need not."""
+    for part in users_parts() if isinstance(table, dict) else ():
+        if part.part_name in (table.get("type"), table.get(part.name_key)) and key in part.field_of_key():
+            field = part.model_fields[part.field_of_key()[key]]
+            return field if _holds_text(field.annotation) and get_origin(field.annotation) is not dict else None
+    return _text_fields().get(key)
+
+
+def _stays_as_typed(field: FieldInfo | None, written: str) -> bool:
     """Free text and paths, which YAML would mangle: `ROMEO:` would become a table, and `run #2` would lose its end."""
-    field, bare = _text_fields().get(name), written.strip()
+    bare = written.strip()
     if field is None or bare == "null" or _ends(bare) in ("''", '""'):
         return False
     return not (_ends(bare) == "[]" and _takes_lists(field))

@@ -169,6 +169,9 @@ def _section_of(part: Any) -> type[PartSettings]:
             raise ConfigError(f"the argument {key.name} of {name} is a key of every {kind.part_kind}; rename it")
         hint = get_type_hints(_annotating(key), part.__init__.__globals__, include_extras=True)[key.name]
         default = key.default if key.default is not key.empty else None if key.name in kind.inherited else ...
+        declared = getattr(part, "__dataclass_fields__", {}).get(key.name)
+        if declared and callable(declared.default_factory):
+            default = declared.default_factory()
         hint = hint | None if default is None else hint
         annotation = Annotated[_AS_WRITTEN.get(hint, hint), Field(alias=key.name, validate_default=True)]  # type: ignore[valid-type]
         is_taken = hasattr(kind, key.name) or key.name.startswith(("_", "model_", "part_"))  # such as `copy`
@@ -197,10 +200,13 @@ def import_parts(folder: str | os.PathLike[str]) -> None:
         invalidate_caches()
         for file in _modules_in(folder):
             _import(folder, file)
-        sections = (section for kind in _registered.values() for section in kind.values())
-        _imported[folder] = [each for each in sections if each.part_file and each.part_file.is_relative_to(folder)]
+        _imported[folder] = [each for each in users_parts() if each.part_file and each.part_file.is_relative_to(folder)]
     for section in _imported[folder]:
         _registered[section.part_kind][section.part_name] = section
+
+
+def users_parts() -> list[type[PartSettings]]:
+    return [section for kind in _registered.values() for section in kind.values() if section.part_file]
 
 
 def is_for_mindformers(folder: Path) -> bool:

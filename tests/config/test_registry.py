@@ -12,7 +12,7 @@ from dragon_ms.config.load import read_run_config
 from dragon_ms.data import open_data, open_validation
 from dragon_ms.errors import ConfigError, DataError
 
-HEADER = "import dragon_ms, pathlib, typing\n"
+HEADER = "import dataclasses, dragon_ms, pathlib, typing\n"
 
 
 def part(base="Callback", arguments="", body="", name="Mine"):
@@ -74,6 +74,15 @@ def test_typed_arguments_are_checked_keys(job, tmp_path):
 def test_a_mistake_names_its_place(job, files, message):
     with pytest.raises(ConfigError, match=message):
         job(*files)
+
+
+def test_an_override_is_read_by_the_type_of_the_argument(job, tmp_path):
+    job(
+        "@dragon_ms.register\n@dataclasses.dataclass\nclass Mine(dragon_ms.Callback):\n"
+        "    label: str\n    path: list[int]\n    more: list[str] = dataclasses.field(default_factory=list)"
+    )
+    overrides = ["callbacks.Mine.label=ROMEO: #1", "callbacks.Mine.path=[1, 2]", f"register_path={tmp_path}"]
+    assert vars(parse_config({}, overrides).callbacks[0].build()) == {"label": "ROMEO: #1", "path": [1, 2], "more": []}
 
 
 def test_another_process_unpickles_the_settings(job):
