@@ -2,6 +2,7 @@
 
 import argparse
 
+from dragon_ms import run_job
 from dragon_ms.cli.job import add_job_arguments, load_job
 
 
@@ -10,8 +11,4 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    config = load_job(args)  # before the trainer's imports, so that a wrong key is reported at once
-
-    from dragon_ms.train.run import run as run_job
-
-    run_job(config)
+    run_job(load_job(args))

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -107,34 +107,49 @@ def evaluate_text(
 def evaluate_run(stored: StoredModel) -> Evaluation:
     """Scores the validation data of the run that a checkpoint lies in, as that run did."""
     config, tokenizer = _settings_of_run(stored), tokenizer_of(stored)
+    if config is None:
+        raise DragonError(f"{stored.path} lies in no run folder, so it has no validation data. Add --text FILE.")
     rows = config.runner_config.batch_size
     try:
-        valid = _open_validation_of(stored, config, tokenizer)
+        valid = _open_from_origin(stored, config, tokenizer, rows)
     except DataError as error:
         raise DataError(f"{error}\nTo score a text of your own, add --text FILE.") from error
     scorer = _scorer(stored, rows, config.training.tbptt_chunk_size)
     return summarise(map(scorer, valid.batches()), valid.batches(), tokenizer)
 
 
-def _open_validation_of(stored: StoredModel, config: Config, tokenizer: Tokenizer) -> ValidationBatches:
+def open_validation_of(stored: StoredModel, config: Config, tokenizer: Tokenizer) -> ValidationBatches:
+    """For `run_mode: eval`. A job that names the datasets of the model's own run gets that run's data, unchanged."""
+    run = _settings_of_run(stored)
+    if run and _validation_settings(run) == _validation_settings(config):
+        return _open_unchanged(stored, config, tokenizer, config.global_batch_size)
+    return open_validation(config, tokenizer)
+
+
+def _validation_settings(config: Config) -> list[Any]:
+    datasets = (getattr(config, key) for key in _DATASETS)
+    return [config.seed, config.model_settings.seq_length, *(dataset and dataset.to_mapping() for dataset in datasets)]
+
+
+def _open_from_origin(stored: StoredModel, config: Config, tokenizer: Tokenizer, rows: int) -> ValidationBatches:
     """Relative paths are tried from where the run began, as its `output_dir` shows, and then from here."""
     run, written = stored.path.resolve().parent.parent, config.output_dir.parts
     if config.output_dir.is_absolute() or not written or run.parts[-len(written) :] != written:
-        return _open_unchanged(stored, config, tokenizer)
+        return _open_unchanged(stored, config, tokenizer, rows)
     origin, datasets = run.parents[len(written) - 1], {key: getattr(config, key) for key in _DATASETS}
     from_origin = config.replace(**{key: dataset.under(origin) for key, dataset in datasets.items() if dataset})
     try:
-        return _open_unchanged(stored, from_origin, tokenizer)
+        return _open_unchanged(stored, from_origin, tokenizer, rows)
     except DataError:
         if origin == Path.cwd():
             raise
         with suppress(DataError):
-            return _open_unchanged(stored, config, tokenizer)
+            return _open_unchanged(stored, config, tokenizer, rows)
         raise
 
 
-def _open_unchanged(stored: StoredModel, config: Config, tokenizer: Tokenizer) -> ValidationBatches:
-    fingerprint, rows = stored.meta.get(VALIDATION_KEY), config.runner_config.batch_size
+def _open_unchanged(stored: StoredModel, config: Config, tokenizer: Tokenizer, rows: int) -> ValidationBatches:
+    fingerprint = stored.meta.get(VALIDATION_KEY)
     valid = open_validation(config, tokenizer, rows, stored.meta.get("data"))
     if fingerprint and fingerprint != valid.fingerprint:
         names = ", ".join(span.name for span in valid.samples.spans()[:5])
@@ -145,11 +160,9 @@ def _open_unchanged(stored: StoredModel, config: Config, tokenizer: Tokenizer) -
     return valid
 
 
-def _settings_of_run(stored: StoredModel) -> Config:
+def _settings_of_run(stored: StoredModel) -> Config | None:
     path = stored.path.absolute().parent.parent / CONFIG_FILE
-    if not (stored.meta and path.is_file()):
-        raise DragonError(f"{stored.path} lies in no run folder, so it has no validation data. Add --text FILE.")
-    return read_run_config(path)
+    return read_run_config(path) if stored.meta and path.is_file() else None
 
 
 def _scorer(stored: StoredModel, rows: int, chunk_size: int | None) -> "Scorer":

@@ -4,7 +4,7 @@ import itertools
 import logging
 import math
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, dataclass
 from functools import cached_property
@@ -17,10 +17,9 @@ from dragon_ms.data import Batch, ValidationBatches, join_row_hashes, prefetch, 
 from dragon_ms.errors import DataError, DragonError
 from dragon_ms.parallel import World
 from dragon_ms.train.callbacks.base import Callback, StepRecord, states_of
-from dragon_ms.train.divergence import DivergenceWatch
-from dragon_ms.train.methods.base import Extension
+from dragon_ms.train.methods.base import Method
 from dragon_ms.train.optim.rates import rates_at
-from dragon_ms.train.saving import FolderLost, Saver, Snapshot
+from dragon_ms.train.saving import DivergenceWatch, FolderLost, Saver, Snapshot
 from dragon_ms.train.setup.job import Job
 from dragon_ms.train.setup.start import branch_flags
 from dragon_ms.train.stopping import Stopped, StopRequest, end_with_msrun
@@ -32,7 +31,7 @@ logger = logging.getLogger(__name__)
 Batches = Iterator[tuple[int, Batch | None]]
 
 
-class _Note(NamedTuple):
+class _Status(NamedTuple):
     """What a rank tells the others before a step."""
 
     stops: bool
@@ -55,8 +54,8 @@ def validation_scores(step: "TrainStep", valid: ValidationBatches) -> Iterator[t
     return map(step.evaluate, valid.batches(step.rows) if step.reads_data else itertools.repeat(None, len(valid)))
 
 
-def validation_loss(step: "TrainStep", valid: ValidationBatches) -> float:
-    nats, tokens = map(math.fsum, zip(*validation_scores(step, valid), strict=True))
+def mean_loss(scores: Iterable[tuple[float, float]]) -> float:
+    nats, tokens = map(math.fsum, zip(*scores, strict=True))
     return nats / tokens if tokens else math.nan
 
 
@@ -67,7 +66,7 @@ class Loop:
     step: "TrainStep"
     store: CheckpointStore
     meta: Mapping[str, Any]  # for every checkpoint
-    extensions: Sequence[Extension]
+    methods: Sequence[Method]
     callbacks: Sequence[Callback]
     loss: float | None = None
     valid_loss: float | None = None  # of step `done`, if that was validated
@@ -78,11 +77,12 @@ class Loop:
         self.skips = Skips(**start.checkpoint.meta["skipped"]) if start.checkpoint else Skips()
         saved_watch = start.checkpoint.meta.get("divergence") if start.checkpoint else None
         self._watch = DivergenceWatch(**saved_watch or {"sound_step": self.done - self.skips.in_a_row})
+        self._owes_validation = bool(start.checkpoint and start.checkpoint.meta.get("owes_validation"))
         self._transfer = start.transfer(self.config)
         self._saver = Saver(self.job, self.world, self.store, self._snapshot)
         if start.checkpoint:
-            for extension in self.extensions:
-                extension.restore(start.checkpoint)
+            for method in self.methods:
+                method.restore(start.checkpoint)
         start.release()
         self.store.vouch_for(self._watch.sound_step)
 
@@ -98,11 +98,13 @@ class Loop:
                 raise
 
     def _run_steps(self, batches: Batches, stop: StopRequest) -> None:
+        if self._owes_validation:
+            self._validate(stop)
         while self.done < self.job.total_steps:
             self._advance(batches, stop)
             is_last = self.done == self.job.total_steps
             if is_last or self.config.validates_after(self.done):
-                self._validate()
+                self._validate(stop)
             if is_last and self._watch.sound_step == self.done:
                 self.store.vouch_for(self.done + 1)  # no step is left to do that
             if is_last or self.done % self.config.checkpoint_monitor.save_checkpoint_steps == 0:
@@ -126,14 +128,14 @@ class Loop:
             for callback in self.callbacks:
                 callback.before_step(number)
             started = time.perf_counter() - waited
-            for extension in self.extensions:
+            for method in self.methods:
                 assert batch is not None  # they refuse pipelines
-                batch = extension.before_update(number, batch)
+                batch = method.before_update(number, batch)
         except DataError as error:
             raise DataError(f"{error}\n{self._saver.save_before_stopping(self.done)}") from error
         rates = rates_at(self.config, self.done, self.job.total_steps, self._transfer)
         result = self.step(batch, number, rates)
-        figures = {key: value for each in self.extensions for key, value in each.after_update(result, rates).items()}
+        figures = {key: value for each in self.methods for key, value in each.after_update(result, rates).items()}
         loss, seconds = figures.pop("loss", result.loss), time.perf_counter() - started
         self.done, self.loss, self.valid_loss = number, loss, None
         x, y = result.density or (None, None)
@@ -165,20 +167,24 @@ class Loop:
             problem = str(error)
         hashed = [] if batch is None else list(zip(map(int, self.step.rows), row_hashes(batch).tolist(), strict=True))
         saver = self._saver
-        own = _Note(
+        own = _Status(
             stop.received, saver.has_lost_folder(), self.store.has_failed(), saver.clock.is_due(), problem, hashed
         )
-        notes = [_Note(*note) for note in self.world.gather(own)]
-        if any(note.has_lost_folder for note in notes):
+        statuses = [_Status(*status) for status in self.world.gather(own)]
+        if any(status.has_lost_folder for status in statuses):
             raise FolderLost
-        if any(note.has_failed_save for note in notes):
+        if any(status.has_failed_save for status in statuses):
             saver.wait()
-        if any(note.stops for note in notes):
+        if any(status.stops for status in statuses):
             raise Stopped(f"stopped on request. {saver.save_before_stopping(self.done)}")
-        if problem := next((note.problem for note in notes if note.problem), None):
+        if problem := next((status.problem for status in statuses if status.problem), None):
             raise DataError(problem)
-        hashes = {row: row_hash for note in notes for row, row_hash in note.hashed_rows}
-        return batch, join_row_hashes([hashes[row] for row in sorted(hashes)]), any(note.is_save_due for note in notes)
+        hashes = {row: row_hash for status in statuses for row, row_hash in status.hashed_rows}
+        return (
+            batch,
+            join_row_hashes([hashes[row] for row in sorted(hashes)]),
+            any(status.is_save_due for status in statuses),
+        )
 
     def _count_skip(self, result: "StepResult") -> None:
         # While a dynamic loss scale is still falling, overflows are how it finds its level.
@@ -199,10 +205,19 @@ class Loop:
                 f"runner_wrapper.use_clip_grad, and {advice}"
             )
 
-    def _validate(self) -> None:
-        if not self.config.do_eval or self.job.data.valid is None:
+    def _validate(self, stop: StopRequest) -> None:
+        """A long validation gives way to a request to stop, and the resumed run begins with it."""
+        valid = self.job.data.valid
+        self._owes_validation = False
+        if not self.config.do_eval or valid is None:
             return
-        self.valid_loss = validation_loss(self.step, self.job.data.valid)
+        scores = []
+        for score in validation_scores(self.step, valid):
+            scores.append(score)
+            if len(scores) < len(valid) and any(self.world.sum([stop.is_overdue()])):
+                self._owes_validation = True
+                raise Stopped(f"stopped on request, during validation. {self._saver.save_before_stopping(self.done)}")
+        self.valid_loss = mean_loss(scores)
         logger.info("Step %d: validation loss %.4f", self.done, self.valid_loss)
         for callback in self._observers():
             callback.after_validation(self.done, self.valid_loss)
@@ -218,9 +233,11 @@ class Loop:
         meta["divergence"] = asdict(self._watch)
         if states := states_of(self.callbacks):
             meta["callbacks"] = states
+        if self._owes_validation:
+            meta["owes_validation"] = True
         if self.valid_loss is not None and math.isfinite(self.valid_loss):
             meta |= {"valid_loss": self.valid_loss, "valid_samples": self._valid_samples}
-        extra = {name: array for extension in self.extensions for name, array in extension.tensors().items()}
+        extra = {name: array for method in self.methods for name, array in method.tensors().items()}
         return Snapshot(self.done, {**self.step.tensors(), **extra}, meta)
 
     @cached_property

@@ -1,4 +1,4 @@
-"""Runs the job that a Config describes: what `run_dragon.py` and `dragon_ms.train` call."""
+"""The run modes: the way into the trainer, and evaluation and prediction from a job's settings."""
 
 import logging
 from collections.abc import Iterator
@@ -6,9 +6,9 @@ from contextlib import contextmanager, nullcontext
 
 from dragon_ms import parallel, runtime
 from dragon_ms.config import Config
-from dragon_ms.data import Tokenizer, build_tokenizer, open_validation
+from dragon_ms.data import Tokenizer, build_tokenizer
 from dragon_ms.errors import ConfigError
-from dragon_ms.inference.evaluation import summarise
+from dragon_ms.inference.evaluation import open_validation_of, summarise
 from dragon_ms.inference.generation import Generator, show_texts
 from dragon_ms.inference.loading import instantiate, tokenizer_of
 from dragon_ms.model.weights import read_under
@@ -17,12 +17,11 @@ from dragon_ms.run_folder.log import RunLog
 from dragon_ms.run_folder.streams import lossy, open_closed_streams
 from dragon_ms.runtime.launch import Launch, forget_other_jobs
 from dragon_ms.train.loop import validation_scores
-from dragon_ms.train.result import RunResult
 from dragon_ms.train.setup.job import check_alone
 from dragon_ms.train.setup.resume import stored_settings
 from dragon_ms.train.setup.source import Source, open_source
 from dragon_ms.train.step.kernel_choice import job_backend
-from dragon_ms.train.training import train
+from dragon_ms.train.training import RunResult, train
 
 logger = logging.getLogger(__name__)
 
@@ -32,15 +31,7 @@ def run(config: Config, *, races: bool = True) -> RunResult:
 
     Without `races`, an Ascend kernel that passes its trial runs even if the plain operator is faster.
     """
-    if not isinstance(config, Config):
-        raise ConfigError(f"A job needs settings from load_config(path), not a {type(config).__name__}.")
-    open_closed_streams()
-    forget_other_jobs(wants_ranks=config.use_parallel)
-    if config.only_save_strategy:
-        from dragon_ms.planning import plan
-
-        plan(config)
-        return RunResult()
+    prepare_process(config)
     runtime.choose(config.context)
     launch = Launch.from_environment()
     trains = config.run_mode in ("train", "finetune")  # the others' output is their result
@@ -49,7 +40,7 @@ def run(config: Config, *, races: bool = True) -> RunResult:
         RunLog(launch.rank, keeps_stdout_clear=config.run_mode == "predict") as log,
     ):
         if source := open_source(config):
-            config = source.under(config)
+            config = source.inherit(config)
         if source and config.run_mode == "predict":
             return _predict(config, source) if launch.is_first else RunResult()
         parallel.prepare(config)
@@ -59,6 +50,11 @@ def run(config: Config, *, races: bool = True) -> RunResult:
         checked = check_alone(config, source) if launch.size > 1 else None
         with _joined(config, log) as world:
             return train(config, source, world, log, checked, races)
+
+
+def prepare_process(config: Config) -> None:
+    open_closed_streams()
+    forget_other_jobs(wants_ranks=config.use_parallel)
 
 
 @contextmanager
@@ -72,7 +68,7 @@ def _joined(config: Config, log: RunLog) -> Iterator[World]:
 def _evaluate(config: Config, source: Source, log: RunLog) -> RunResult:
     """Goes through the training step, so that it works under every parallel layout. It writes no files."""
     tokenizer = _tokenizer(config, source)
-    valid = open_validation(config, tokenizer)
+    valid = open_validation_of(source.model, config, tokenizer)
     with _joined(config, log) as world:
         from dragon_ms.train.step.train_step import make_step
 

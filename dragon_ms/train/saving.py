@@ -1,4 +1,4 @@
-"""The loop's side of checkpoints: when the clock asks for one, and where it goes if the run's folder is lost."""
+"""The loop's side of checkpoints: when the clock asks for one, which is sound, and where one goes if the folder is lost."""
 
 import logging
 import math
@@ -6,6 +6,7 @@ import shlex
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from dragon_ms.checkpoint import CheckpointStore
@@ -15,6 +16,8 @@ from dragon_ms.train.setup.job import Job
 from dragon_ms.train.setup.start import resume_flag
 
 logger = logging.getLogger(__name__)
+_RISE = 0.5  # nats a token. A false alarm only keeps one more checkpoint for a while.
+_SMOOTHING = 0.1
 
 
 class Snapshot(NamedTuple):
@@ -25,6 +28,27 @@ class Snapshot(NamedTuple):
 
 class FolderLost(Exception):
     """The run's folder has been deleted, or has become another job's. Raised on every rank."""
+
+
+@dataclass
+class DivergenceWatch:
+    """A step is sound if it updated the weights, and its loss is near the lowest that the running mean has been.
+
+    The last checkpoint from before training went wrong is kept.
+    """
+
+    sound_step: int = 0
+    """The last that was."""
+    mean: float | None = None
+    lowest: float | None = None
+
+    def observe(self, step: int, loss: float, skipped: bool) -> None:
+        if skipped or not math.isfinite(loss):
+            return
+        self.mean = loss if self.mean is None else self.mean + _SMOOTHING * (loss - self.mean)
+        self.lowest = self.mean if self.lowest is None else min(self.lowest, self.mean)
+        if max(loss, self.mean) <= self.lowest + _RISE:
+            self.sound_step = step
 
 
 class SaveClock:

@@ -16,6 +16,7 @@ from typing import Any
 from dragon_ms.errors import DragonError
 
 _ECHO_SECONDS = 2.0  # launchers pass on a signal that their workers have already had
+_GRACE_SECONDS = 5.0  # for work in hand. Schedulers commonly kill a job 30 s after they have asked it to stop
 
 
 class Stopped(DragonError):
@@ -42,6 +43,9 @@ class StopRequest:
     def __exit__(self, *_: object) -> None:
         for number, handler in self._previous.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    def is_overdue(self) -> bool:
+        return self.received and time.monotonic() - self._received_at >= _GRACE_SECONDS
 
     def _handle(self, number: int, _frame: FrameType | None) -> None:
         if not self.received:

@@ -2,9 +2,8 @@
 
 import logging
 import platform
-from collections.abc import Iterator
 from contextlib import ExitStack, closing
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -20,9 +19,8 @@ from dragon_ms.runtime import device_of
 from dragon_ms.train.callbacks.base import RunStart, start_callbacks, users_callbacks
 from dragon_ms.train.callbacks.builtin import builtin_callbacks
 from dragon_ms.train.callbacks.sample import ClosingSample
-from dragon_ms.train.loop import Loop, validation_loss
-from dragon_ms.train.methods.base import Extension
-from dragon_ms.train.result import RunResult
+from dragon_ms.train.loop import Loop, mean_loss, validation_scores
+from dragon_ms.train.methods import methods_of
 from dragon_ms.train.setup import folder
 from dragon_ms.train.setup.job import Checked, Job, resolve
 from dragon_ms.train.setup.manifest import Json, build_manifest, write_json
@@ -36,6 +34,18 @@ if TYPE_CHECKING:
     from dragon_ms.train.step.train_step import TrainStep
 
 logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class RunResult:
+    """What a job hands back to Python. A field that the job's `run_mode` does not produce is None or empty."""
+
+    step: int | None = None
+    loss: float | None = None
+    valid_loss: float | None = None
+    checkpoint: Path | None = None
+    texts: tuple[str, ...] = ()
+    """The closing sample, or the continued prompts."""
 
 
 def train(
@@ -56,7 +66,7 @@ def train(
         backend = job_backend(config, world, start.checkpoint, races)
         anchored = replace(job, config=config.replace(output_dir=home.anchor))  # for whatever writes files
         step = _make_step(anchored, world, backend)
-        extensions = list(_extensions(job, step, world))
+        methods = [method(config, step, job.data, world) for method in methods_of(config)]
 
         folder.begin_writing(home, world)
         log.keep_in(home.anchor)
@@ -64,10 +74,11 @@ def train(
         log_summary(job, step.model.backend)
         _validate_first_weights(anchored, world, step)
         run = RunStart(config.output_dir, start.done, job.total_steps, world.rank)
-        builtin = builtin_callbacks(anchored.config, world, run, job.data.train.steps_per_epoch, shown=())
+        shown = [name for method in methods for name in method.shown]
+        builtin = builtin_callbacks(anchored.config, world, run, job.data.train.steps_per_epoch, shown)
         callbacks = [*(cleanup.enter_context(closing(each)) for each in builtin), *users]
         start_callbacks(callbacks, run, start.checkpoint.meta.get("callbacks", {}) if start.checkpoint else {})
-        loop = Loop(job, world, step, store, _meta(job) | record_of(backend), extensions, callbacks)
+        loop = Loop(job, world, step, store, _meta(job) | record_of(backend), methods, callbacks)
         loop.run()
     skipped = f", {loop.skips.total} of them skipped" if loop.skips.total else ""
     logger.info("Finished %d steps%s. The model is in %s", loop.done, skipped, home.path)
@@ -79,24 +90,14 @@ def _make_step(job: Job, world: World, backend: Backend) -> "TrainStep":
 
     config, checkpoint, settings = job.config, job.start.checkpoint, job.config.training_model_settings
     read = checkpoint.read if checkpoint else first_weights(config, job.start.weights, job.data.tokenizer)
-    # GDPO must score a continuation as it was sampled.
-    step = make_step(config, settings.without_dropout() if config.training.gdpo.enabled else settings, world, backend)
+    for method in methods_of(config):
+        settings = method.model_settings(settings)
+    step = make_step(config, settings, world, backend)
     if checkpoint:
         step.restore(read, checkpoint.meta["counters"])
     else:
         step.load_weights(read)
     return step
-
-
-def _extensions(job: Job, step: "TrainStep", world: World) -> Iterator[Extension]:
-    if job.config.training.gdpo.enabled:
-        from dragon_ms.train.methods.gdpo.policy import Gdpo
-
-        yield Gdpo(job.config, step, job.data, world)
-    if job.config.training.continual_backprop.enabled:
-        from dragon_ms.train.methods.continual_backprop import ContinualBackprop
-
-        yield ContinualBackprop(job.config, step)
 
 
 def _meta(job: Job) -> Json:
@@ -126,7 +127,7 @@ def _validate_first_weights(job: Job, world: World, step: "TrainStep") -> None:
     config, weights, valid = job.config, job.start.weights, job.data.valid
     if not (weights and valid and config.do_eval):
         return
-    loss = validation_loss(step, valid)
+    loss = mean_loss(validation_scores(step, valid))
     logger.info("Before step 1: validation loss %.4f", loss)
     record = {
         "split": "val",

@@ -17,7 +17,7 @@ from dragon_ms.checkpoint.tensors import BFLOAT16
 from dragon_ms.data import ByteTokenizer
 from dragon_ms.errors import CheckpointError, DataError, DragonError
 from dragon_ms.run_folder.paths import RunFolder
-from dragon_ms.train.divergence import DivergenceWatch
+from dragon_ms.train.saving import DivergenceWatch
 from tests.checkpoint.helpers import assert_same, on_ranks
 
 

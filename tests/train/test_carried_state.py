@@ -95,7 +95,7 @@ def test_an_answer_in_the_window_before_is_learned_only_with_carried_state(strea
 
 MEASURE = """
 import sys, numpy as np
-from dragon_ms.train.setup.probe import peak_memory
+from dragon_ms.train.setup.autotune import peak_memory
 from tests.train.tiny import batch_of, make_step, tiny_config
 for length in map(int, sys.argv[1:]):
     config = tiny_config({"training.tbptt_chunk_size": 256}, vocab_size=16, latent_total=8192, seq_length=length)

@@ -34,14 +34,14 @@ def meter(shared_step):
 @pytest.fixture
 def method(shared_step, meter, monkeypatch):
     """`method(**keys)` gives the tiny step, and continual backprop around it."""
-    from dragon_ms.train.methods import continual_backprop
+    from dragon_ms.train.methods import continual_backprop, neuron_activity
 
-    monkeypatch.setattr(continual_backprop, "ActivityMeter", lambda *_: meter)
+    monkeypatch.setattr(neuron_activity, "ActivityMeter", lambda *_: meter)
 
     def make(**keys):
         config = tiny_config({"training.continual_backprop": RULES | keys}, vocab_size=259)
         step = shared_step(config)
-        return step, continual_backprop.ContinualBackprop(config, step)
+        return step, continual_backprop.ContinualBackprop(config, step, None, None)
 
     return make
 

@@ -1,16 +1,19 @@
 """Continual backpropagation (Dohare et al., 2024): the features of least utility are steadily drawn anew."""
 
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from dragon_ms.config import BDHSettings, Config
-from dragon_ms.data import Batch
+from dragon_ms.data import Batch, TrainingData
 from dragon_ms.model.init import initial_weight
-from dragon_ms.train.methods.base import Extension
-from dragon_ms.train.methods.neuron_activity import ActivityMeter
+from dragon_ms.parallel import World
+from dragon_ms.train.methods.base import Method
 from dragon_ms.train.optim.rates import Rates
-from dragon_ms.train.step.train_step import StepResult, TrainStep
+
+if TYPE_CHECKING:
+    from dragon_ms.train.step.train_step import StepResult, TrainStep
 
 _INCOMING = ("encoder", "encoder_v")  # [H, D, N]
 _REDRAWN = (*_INCOMING, "rwkv_time_decay")  # the features are on the last axis
@@ -18,10 +21,12 @@ _OUTGOING = "decoder"  # [H, N, D]
 _FOR_EACH_FEATURE = ("age", "samples", "mean", "deviation")
 
 
-class ContinualBackprop(Extension):
+class ContinualBackprop(Method):
     name = "continual_backprop"
 
-    def __init__(self, config: Config, step: TrainStep) -> None:
+    def __init__(self, config: Config, step: "TrainStep", data: TrainingData, world: World) -> None:
+        from dragon_ms.train.methods.neuron_activity import ActivityMeter
+
         self._config, self._settings, self._step = config, config.training.continual_backprop, step
         model = step.model.settings
         assert isinstance(model, BDHSettings)
@@ -35,7 +40,7 @@ class ContinualBackprop(Extension):
         self._sample = self._meter(self._weights(), batch, self._unbiased("mean")) if is_due else None
         return batch
 
-    def after_update(self, result: StepResult, rates: Rates) -> Mapping[str, float]:
+    def after_update(self, result: "StepResult", rates: Rates) -> Mapping[str, float]:
         if result.skipped:
             return {}
         state, decay = self.state, self._settings.utility_decay

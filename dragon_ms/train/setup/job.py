@@ -12,7 +12,7 @@ from dragon_ms.model.capacity import check_training_fits
 from dragon_ms.parallel import World
 from dragon_ms.run_folder.paths import CHECKPOINT_FOLDER
 from dragon_ms.runtime import device_of
-from dragon_ms.train.methods.gdpo.prompts import open_prompts
+from dragon_ms.train.methods import methods_of
 from dragon_ms.train.optim.rates import check_scales
 from dragon_ms.train.setup.autotune import tune, with_batch_size
 from dragon_ms.train.setup.manifest import Json
@@ -100,8 +100,9 @@ def _open_batches(config: Config, source: Source | None, saved_identity: Json | 
     inherited = source.tokenizer(config) if source else None
     if saved_identity and not inherited:
         inherited = resumed_tokenizer(config)
-    if config.training.gdpo.enabled:
-        return open_prompts(config, inherited)
+    for method in methods_of(config):
+        if data := method.open_data(config, inherited):
+            return data
     rows = 1 if config.training.startup_autotune.enabled else None
     return open_data(config, rows, inherited, saved_identity=saved_identity)
 

@@ -28,7 +28,7 @@ class Source:
     asked: TokenizerSettings | None = None
     """The job's own `tokenizer` section."""
 
-    def under(self, config: Config) -> Config:
+    def inherit(self, config: Config) -> Config:
         """The job's settings, with the model keys that they leave unset taken from the stored model."""
         stated = config.model_settings.to_mapping(stated_only=True)
         stored = self.model.settings.to_mapping()
@@ -92,10 +92,10 @@ def open_source(config: Config) -> Source | None:
                 f"run_mode {config.run_mode} needs a model, and {config.output_dir} holds no checkpoint. "
                 "Set load_checkpoint to a run folder, a checkpoint or an export."
             )
-        return None if trains else _as_it_is(open_model(config.output_dir))
+        return None if trains else _with_own_vocabulary(open_model(config.output_dir))
     # A resumed fine-tune no longer depends on its parent, which may have been moved or pruned.
     if trains and config.launch_mode.startswith("resume") and has_checkpoints:
-        return _as_it_is(open_model(config.output_dir))
+        return _with_own_vocabulary(open_model(config.output_dir))
     model, transfer = open_model(config.load_checkpoint), config.training.init_transfer
     if trains and transfer.fresh_vocabulary:
         return Source(model, None)
@@ -117,7 +117,7 @@ def _would_be_fitted(asked: TokenizerSettings) -> bool:
     return asked.can_be_fitted and not (asked.vocab_path and asked.vocab_path.exists())
 
 
-def _as_it_is(model: StoredModel) -> Source:
+def _with_own_vocabulary(model: StoredModel) -> Source:
     return Source(model, model)
 
 

@@ -13,6 +13,7 @@ from dragon_ms.config.loader.errors import validate
 from dragon_ms.config.training.transfer import InitTransfer
 from dragon_ms.errors import CheckpointError, ConfigError
 from dragon_ms.run_folder.paths import MANIFEST_FILE
+from dragon_ms.train.methods import methods_of
 from dragon_ms.train.setup.autotune import search_terms
 from dragon_ms.train.setup.manifest import build_manifest
 
@@ -105,8 +106,9 @@ def _continues_source(config: Config) -> bool:
     """Whether `load_checkpoint` names a run to go on with, as in MindFormers, and not just weights."""
     if config.training.launch_mode:
         return config.training.launch_mode == "resume_exact_run"
-    fine_tunes = config.run_mode == "finetune" or config.training.init_transfer.enabled or config.training.gdpo.enabled
-    return not (fine_tunes or _of_earlier_launch(config, "initial_weights"))
+    fine_tunes = config.run_mode == "finetune" or config.training.init_transfer.enabled
+    by_method = any(method.fine_tunes for method in methods_of(config))
+    return not (fine_tunes or by_method or _of_earlier_launch(config, "initial_weights"))
 
 
 def _of_earlier_launch(config: Config, key: str) -> Any:

@@ -50,7 +50,7 @@ class TrainStep:
         )
         self._executor = new_executor(self._config, split, world, backend)
         self.model, self.reads_data = self._executor.model, self._executor.reads_data
-        self.rows = split.rows  # of the global batch
+        self.rows, self.micro_batches = split.rows, split.micro_batches  # of the global batch, and slices of those
         self._scaler = LossScaler(config.loss_scale)
         self._updates = 0
         # Near 1 / tokens, for gradients of the usual size; a power of two, so that the weights add up exactly.

@@ -6,35 +6,46 @@ made here, so the training step needs no graph of its own for GDPO.
 
 import itertools
 from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from dragon_ms.config import Config
+from dragon_ms.checkpoint import together
+from dragon_ms.config import Architecture, Config
 from dragon_ms.config.generation import GenerationSettings
 from dragon_ms.data import Batch, TrainingData
 from dragon_ms.data.samples import PADDING
 from dragon_ms.inference.decoding import continue_rows
 from dragon_ms.inference.sampling import Sampler
-from dragon_ms.inference.scoring import Scorer, spans
 from dragon_ms.parallel import World
-from dragon_ms.train.methods.base import Extension
+from dragon_ms.train.methods.base import Method
 from dragon_ms.train.methods.gdpo.objective import advantages, bounded, clipped_loss
-from dragon_ms.train.methods.gdpo.prompts import Prompt, PromptSamples
+from dragon_ms.train.methods.gdpo.prompts import Prompt, PromptSamples, open_prompts
 from dragon_ms.train.methods.gdpo.rewards import Reward
 from dragon_ms.train.optim.rates import Rates
-from dragon_ms.train.setup.folder import together
-from dragon_ms.train.step.train_step import StepResult, TrainStep
+
+if TYPE_CHECKING:
+    from dragon_ms.train.step.train_step import StepResult, TrainStep
 
 Episode = tuple[list[int], float, float]
 """A continuation's tokens, its hard reward and its easy reward."""
 
 
-class Gdpo(Extension):
+class Gdpo(Method):
     """`state` is the current rollout, for the whole global batch."""
 
     name = "gdpo"
+    fine_tunes = True
+    shown = ("hard_reward", "easy_reward")
+    open_data = staticmethod(open_prompts)
 
-    def __init__(self, config: Config, step: TrainStep, data: TrainingData, world: World) -> None:
+    @staticmethod
+    def model_settings(settings: Architecture) -> Architecture:
+        return settings.without_dropout()  # a continuation must be scored as it was sampled
+
+    def __init__(self, config: Config, step: "TrainStep", data: TrainingData, world: World) -> None:
+        from dragon_ms.inference.scoring import Scorer
+
         assert isinstance(data.train.samples, PromptSamples)
         self._config, self._settings, self._step, self._world = config, config.training.gdpo, step, world
         self._samples, self._tokenizer = data.train.samples, data.tokenizer
@@ -69,7 +80,7 @@ class Gdpo(Extension):
         factors = slopes[self._step.rows] * self._lengths().sum()
         return batch | {"loss_factors": factors[:, None].astype(np.float32)}
 
-    def after_update(self, result: StepResult, rates: Rates) -> Mapping[str, float]:
+    def after_update(self, result: "StepResult", rates: Rates) -> Mapping[str, float]:
         hard, easy = self.state["rewards"].mean(axis=1).tolist()
         return {
             "loss": self._loss if self._settings.policy_clip_range else result.loss,
@@ -89,7 +100,7 @@ class Gdpo(Extension):
 
     def _episodes(self, prompts: list[Prompt], numbers: np.ndarray) -> Iterator[Episode]:
         """A row's draws depend on its number alone, so every layout samples alike."""
-        for rows in spans(len(prompts), self._config.runner_config.batch_size):
+        for rows in self._step.micro_batches:
             samplers = [Sampler(GenerationSettings(), self._config.seed, int(n), self._choices) for n in numbers[rows]]
             for prompt, tokens in zip(prompts[rows], self._continue(prompts[rows], samplers), strict=True):
                 before, whole = (self._tokenizer.decode(prompt.ids + more, stop_at_eos=False) for more in ([], tokens))
@@ -119,8 +130,8 @@ class Gdpo(Extension):
         return batch
 
     def _log_probabilities(self, batch: Batch) -> np.ndarray:
-        rows = spans(len(self._step.rows), 1)
-        own = [-self._score({name: column[row] for name, column in batch.items()})[0] for row in rows]
+        rows = ({name: column[[row]] for name, column in batch.items()} for row in range(len(self._step.rows)))
+        own = [-self._score(row)[0] for row in rows]
         return np.concatenate(self._world.gather(own))
 
     def _lengths(self) -> np.ndarray:

@@ -73,10 +73,10 @@ def open_prompts(config: Config, tokenizer: Tokenizer | None) -> PromptData:
     for place, text, fields in _read(gdpo.prompts):
         ids = rules.checked(tokenizer.encode(text), place).tolist()
         if not 0 < len(ids) <= model.seq_length + 1 - gdpo.max_new_tokens:
-            mend = "Shorten it, lower training.gdpo.max_new_tokens or raise seq_length" if ids else "Remove the line"
+            fix = "Shorten it, lower training.gdpo.max_new_tokens or raise seq_length" if ids else "Remove the line"
             raise DataError(
                 f"The prompt in {place} has {len(ids)} tokens. It needs at least one, and must leave room for "
-                f"{gdpo.max_new_tokens} new ones in a seq_length of {model.seq_length}. {mend}."
+                f"{gdpo.max_new_tokens} new ones in a seq_length of {model.seq_length}. {fix}."
             )
         prompts.append(Prompt(text, ids, fields))
     if not prompts:
