@@ -27,7 +27,7 @@ def with_data_if_present(config: Config) -> tuple[Config, list[str] | None]:
     if awaits_parent or not (config.train_dataset and all(map(_is_present, datasets))):
         return without_data(config), None
     if source := open_source(config):
-        config = source.under(config)
+        config = source.inherit(config)
     data = open_alone(config, source).data
     return with_vocabulary(config, data), data.describe(config.runner_config.max_steps, config.do_eval)
 
@@ -35,7 +35,7 @@ def with_data_if_present(config: Config) -> tuple[Config, list[str] | None]:
 def without_data(config: Config) -> Config:
     """The model takes the keys that it lacks from `load_checkpoint`, if that exists yet, and from the tokenizer."""
     if config.load_checkpoint and config.load_checkpoint.exists() and (source := open_source(config)):
-        config = source.under(config)
+        config = source.inherit(config)
     settings = config.model_settings.replace(vocab_size=config.model_settings.vocab_size or _vocabulary(config))
     return config.with_model(settings.with_trigger(lambda text: [0]))  # which ids trigger changes no shape
 

@@ -1,4 +1,4 @@
-"""The loop's side of checkpoints: when the clock asks for one, which is sound, and where one goes if the folder is lost."""
+"""The loop's side of checkpoints: when one is due, which is sound, and where one goes if the folder is lost."""
 
 import logging
 import math

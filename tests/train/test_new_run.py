@@ -62,5 +62,5 @@ def test_stored_frequencies_follow_the_jobs_settings(change):
 def test_a_fine_tune_gets_the_formats_of_the_protocol_that_it_chooses(parent, stated, formats):
     settings = parse_model_settings(MODEL | {"quant": parent})
     stored = SimpleNamespace(path=Path("parent"), settings=settings, check_fits=lambda settings: None)
-    config = Source(stored, stored).under(parse_config({"model": {"model_config": {"quant": stated}}}))
+    config = Source(stored, stored).inherit(parse_config({"model": {"model_config": {"quant": stated}}}))
     assert tuple(config.model_settings.quant.weight_formats.values()) == formats

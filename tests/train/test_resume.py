@@ -178,3 +178,10 @@ def test_bitnets_adamw_resumes_in_both_stages_of_its_schedule(assert_resumes, jo
 
     steps = records(job / "unbroken")
     assert steps[10]["loss"] < steps[1]["loss"] and steps[9]["lr"] < steps[4]["lr"]
+
+
+def test_a_long_validation_gives_way_to_a_stop_and_opens_the_resumed_run(assert_resumes, job, monkeypatch):
+    monkeypatch.setattr("dragon_ms.train.stopping._GRACE_SECONDS", 0)
+    assert_resumes([4])
+    assert "valid_loss" not in open_checkpoint(job / "broken/checkpoint/step_00000004").meta
+    assert list(records(job / "broken", "valid")) == [4, 8, 10]

@@ -119,6 +119,20 @@ def test_eval_gives_the_runs_validation_loss_and_writes_nothing(train, dragon, j
     assert (job / "run/config.yaml").read_text() == before
 
 
+def test_eval_holds_a_run_to_its_own_validation_data_but_scores_any_other(train, job):
+    def evaluate(path, status):
+        dataset = json.dumps({"data_loader": {"type": "TextDataLoader", "path": path}})
+        return train("run", "--eval_dataset", dataset, "--run_mode", "eval", status=status)
+
+    (job / "valid.txt").write_text("The dragon sleeps under the hill.\n" * 4)
+    train("run", "--eval_dataset", json.dumps({"data_loader": {"type": "TextDataLoader", "path": "valid.txt"}}))
+    for name in ("valid.txt", "other.txt"):
+        (job / name).write_text("The dragon wakes.\n" * 8)
+
+    assert "has changed since the checkpoint was saved" in evaluate("valid.txt", 2).err
+    assert "perplexity" in evaluate("other.txt", 0).out
+
+
 def test_eval_finds_a_runs_data_from_another_folder(train, dragon, job, monkeypatch):
     train("output/run")
     monkeypatch.chdir("output")

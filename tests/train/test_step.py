@@ -77,6 +77,17 @@ def test_only_a_step_of_several_calls_has_gradient_buffers(steps):
     assert buffers == {"whole": False, "accumulated": True}
 
 
+def test_recomputation_in_eager_mode_keeps_the_gradients_of_a_stream_of_several_tensors():
+    from tests.model.cases import eager_mode
+
+    model = {"n_layer": 2, "residual_connector": "attention_residual", "attention_residual": {"enabled": True}}
+    configs = [tiny_config({"recompute_config.recompute": on}, vocab_size=VOCABULARY, **model) for on in (False, True)]
+    steps, batch = list(map(make_step, configs)), batch_of(np.arange(34).reshape(2, 17) % VOCABULARY)
+    with eager_mode():
+        kept, recomputed = (step(batch, 1, 1e-3).grad_norm for step in steps)
+    assert recomputed == pytest.approx(kept, rel=1e-6)
+
+
 def test_dropout_follows_the_step_number_and_is_off_in_evaluation(steps):
     step, batch = steps["whole"], random_batch(0)
     first, again, second = (step(batch, number, 0.0).loss for number in (1, 1, 2))
