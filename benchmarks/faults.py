@@ -27,7 +27,7 @@ from typing import Any
 
 import psutil
 
-import dragon_ms.train.run
+import dragon_ms.train.run_modes
 import dragon_ms.train.step.train_step  # noqa: F401 (imported before the forks)
 from dragon_ms.checkpoint import CheckpointStore, open_checkpoint
 from dragon_ms.cli.main import main as dragon

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from dragon_ms.inference.generation import generate
     from dragon_ms.inference.loading import build_model, load
     from dragon_ms.train.callbacks.base import Callback
-    from dragon_ms.train.training import RunResult
+    from dragon_ms.train.trainer import RunResult
 
 __all__ = [
     "Callback",
@@ -54,8 +54,8 @@ def run_job(config: "Config") -> "RunResult":
     """`dragon_ms.train(config)` and `dragon train`: runs the job, or under `only_save_strategy` only plans it."""
     from dragon_ms.config import Config
     from dragon_ms.errors import ConfigError
-    from dragon_ms.train.run import prepare_process, run
-    from dragon_ms.train.training import RunResult
+    from dragon_ms.train.run_modes import prepare_process, run
+    from dragon_ms.train.trainer import RunResult
 
     if not isinstance(config, Config):
         raise ConfigError(f"A job needs settings from load_config(path), not a {type(config).__name__}.")

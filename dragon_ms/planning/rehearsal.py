@@ -28,7 +28,7 @@ from dragon_ms.parallel.layout import Layout
 from dragon_ms.planning.settings import device_if_present, virtual_machine, without_data
 from dragon_ms.run_folder.metrics import read_metrics
 from dragon_ms.runtime.child import Task, run_children
-from dragon_ms.train.run import run
+from dragon_ms.train.run_modes import run
 from dragon_ms.train.setup.new_run import check_new_run
 
 TOLERANCE = 1e-4

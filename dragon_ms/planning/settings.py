@@ -12,8 +12,8 @@ from dragon_ms.data import build_tokenizer
 from dragon_ms.errors import ConfigError, DragonError
 from dragon_ms.files import expand_home
 from dragon_ms.runtime.device import Device
-from dragon_ms.train.setup.job import open_alone, with_vocabulary
-from dragon_ms.train.setup.source import open_source
+from dragon_ms.train.setup.parent_model import open_parent
+from dragon_ms.train.setup.resolve import open_before_joining, with_vocabulary
 from dragon_ms.virtual.machine import CHIPS, Machine
 
 logger = logging.getLogger(__name__)
@@ -26,16 +26,16 @@ def with_data_if_present(config: Config) -> tuple[Config, list[str] | None]:
     awaits_parent = config.load_checkpoint and not config.load_checkpoint.exists()  # and so for its tokenizer
     if awaits_parent or not (config.train_dataset and all(map(_is_present, datasets))):
         return without_data(config), None
-    if source := open_source(config):
-        config = source.inherit(config)
-    data = open_alone(config, source).data
+    if parent := open_parent(config):
+        config = parent.inherit(config)
+    data = open_before_joining(config, parent).data
     return with_vocabulary(config, data), data.describe(config.runner_config.max_steps, config.do_eval)
 
 
 def without_data(config: Config) -> Config:
     """The model takes the keys that it lacks from `load_checkpoint`, if that exists yet, and from the tokenizer."""
-    if config.load_checkpoint and config.load_checkpoint.exists() and (source := open_source(config)):
-        config = source.inherit(config)
+    if config.load_checkpoint and config.load_checkpoint.exists() and (parent := open_parent(config)):
+        config = parent.inherit(config)
     settings = config.model_settings.replace(vocab_size=config.model_settings.vocab_size or _vocabulary(config))
     return config.with_model(settings.with_trigger(lambda text: [0]))  # which ids trigger changes no shape
 

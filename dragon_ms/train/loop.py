@@ -20,8 +20,8 @@ from dragon_ms.train.callbacks.base import Callback, StepRecord, states_of
 from dragon_ms.train.methods.base import Method
 from dragon_ms.train.optim.rates import rates_at
 from dragon_ms.train.saving import DivergenceWatch, FolderLost, Saver, Snapshot
-from dragon_ms.train.setup.job import Job
-from dragon_ms.train.setup.start import branch_flags
+from dragon_ms.train.setup.resolve import Job
+from dragon_ms.train.setup.starting_point import branch_flags
 from dragon_ms.train.stopping import Stopped, StopRequest, end_with_msrun
 
 if TYPE_CHECKING:

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 from dragon_ms.checkpoint import CheckpointStore
 from dragon_ms.errors import CheckpointError, DragonError
 from dragon_ms.parallel import World
-from dragon_ms.train.setup.job import Job
-from dragon_ms.train.setup.start import resume_flag
+from dragon_ms.train.setup.resolve import Job
+from dragon_ms.train.setup.starting_point import resume_flag
 
 logger = logging.getLogger(__name__)
 _RISE = 0.5  # nats a token. A false alarm only keeps one more checkpoint for a while.

@@ -15,7 +15,7 @@ from dragon_ms.data.megatron.indexed import IndexedCorpus
 from dragon_ms.data.tokenizers import SentencePieceTokenizer, SpecialIds, pretrained
 from dragon_ms.data.vocabulary import is_copy_of
 from dragon_ms.errors import DataError
-from dragon_ms.train.setup.source import resumed_tokenizer
+from dragon_ms.train.setup.parent_model import resumed_tokenizer
 from tests.data.corpora import prose, settings, text
 
 TEXT = prose(200)

@@ -8,7 +8,7 @@ from dragon_ms.config import dump_config
 from dragon_ms.parallel.job import stock_timeouts
 from dragon_ms.run_folder.log import RunLog
 from dragon_ms.runtime.launch import Launch, forget_other_jobs
-from dragon_ms.train.run import logger
+from dragon_ms.train.run_modes import logger
 from tests.parallel.jobs import MODEL, job, worker_variables
 
 MSRUN = {"MS_ROLE": "MS_WORKER", "MS_WORKER_NUM": "4", "MS_SCHED_HOST": "127.0.0.1", "MS_SCHED_PORT": "8118"}

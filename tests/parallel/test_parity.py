@@ -11,7 +11,7 @@ from dragon_ms.checkpoint import open_checkpoint
 from dragon_ms.errors import CheckpointError
 from dragon_ms.parallel.cpu_cluster.processes import rank_tasks, run_together
 from dragon_ms.planning.rehearsal import compare, rehearse
-from dragon_ms.train.run import run
+from dragon_ms.train.run_modes import run
 from tests.data.corpora import write_corpus
 from tests.parallel.jobs import job, train, without_layout
 from tests.tiers import rare, slow

@@ -11,7 +11,7 @@ from dragon_ms.errors import ConfigError
 from dragon_ms.model.init import initial_weight
 from dragon_ms.model.weights import read_under
 from dragon_ms.train.setup.new_run import check_new_run
-from dragon_ms.train.setup.source import Source
+from dragon_ms.train.setup.parent_model import ParentModel
 
 MODEL = {"n_embd": 8, "n_head": 2, "latent_total": 32, "vocab_size": 16, "rotary_embedding": "rope"}
 
@@ -62,5 +62,5 @@ def test_stored_frequencies_follow_the_jobs_settings(change):
 def test_a_fine_tune_gets_the_formats_of_the_protocol_that_it_chooses(parent, stated, formats):
     settings = parse_model_settings(MODEL | {"quant": parent})
     stored = SimpleNamespace(path=Path("parent"), settings=settings, check_fits=lambda settings: None)
-    config = Source(stored, stored).inherit(parse_config({"model": {"model_config": {"quant": stated}}}))
+    config = ParentModel(stored, stored).inherit(parse_config({"model": {"model_config": {"quant": stated}}}))
     assert tuple(config.model_settings.quant.weight_formats.values()) == formats

@@ -5,6 +5,7 @@ import pytest
 
 from dragon_ms.config.training.optimization import LossScale
 from dragon_ms.model.weights import weight_specs
+from tests.eager import eager_mode
 from tests.model.test_golden import EXPECTED, PATHWAY, pathway_weights
 from tests.train.tiny import batch_of, make_step, reader, snapshot, tiny_config
 
@@ -78,8 +79,6 @@ def test_only_a_step_of_several_calls_has_gradient_buffers(steps):
 
 
 def test_recomputation_in_eager_mode_keeps_the_gradients_of_a_stream_of_several_tensors():
-    from tests.model.cases import eager_mode
-
     model = {"n_layer": 2, "residual_connector": "attention_residual", "attention_residual": {"enabled": True}}
     configs = [tiny_config({"recompute_config.recompute": on}, vocab_size=VOCABULARY, **model) for on in (False, True)]
     steps, batch = list(map(make_step, configs)), batch_of(np.arange(34).reshape(2, 17) % VOCABULARY)

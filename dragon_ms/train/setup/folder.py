@@ -29,7 +29,7 @@ from dragon_ms.run_folder.paths import (
     log_file,
 )
 from dragon_ms.train.setup.manifest import Json, write_manifest
-from dragon_ms.train.setup.start import resume_flag
+from dragon_ms.train.setup.starting_point import resume_flag
 
 _SHARING_PATIENCE = 30.0  # seconds; NFS may cache a folder's listing for that long
 

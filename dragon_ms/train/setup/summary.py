@@ -11,8 +11,8 @@ from dragon_ms.model.weights import parameter_count
 from dragon_ms.ops.backends import Backend
 from dragon_ms.parallel.layout import Layout
 from dragon_ms.runtime import device_of
-from dragon_ms.train.setup.job import Job
-from dragon_ms.train.setup.start import Start
+from dragon_ms.train.setup.resolve import Job
+from dragon_ms.train.setup.starting_point import Start
 
 logger = logging.getLogger(__name__)
 

@@ -17,11 +17,11 @@ from dragon_ms.run_folder.log import RunLog
 from dragon_ms.run_folder.streams import lossy, open_closed_streams
 from dragon_ms.runtime.launch import Launch, forget_other_jobs
 from dragon_ms.train.loop import validation_scores
-from dragon_ms.train.setup.job import check_alone
+from dragon_ms.train.setup.parent_model import ParentModel, open_parent
+from dragon_ms.train.setup.resolve import check_before_joining
 from dragon_ms.train.setup.resume import stored_settings
-from dragon_ms.train.setup.source import Source, open_source
 from dragon_ms.train.step.kernel_choice import job_backend
-from dragon_ms.train.training import RunResult, train
+from dragon_ms.train.trainer import RunResult, train
 
 logger = logging.getLogger(__name__)
 
@@ -39,17 +39,17 @@ def run(config: Config, *, races: bool = True) -> RunResult:
         lossy("stdout") if trains else nullcontext(),
         RunLog(launch.rank, keeps_stdout_clear=config.run_mode == "predict") as log,
     ):
-        if source := open_source(config):
-            config = source.inherit(config)
-        if source and config.run_mode == "predict":
-            return _predict(config, source) if launch.is_first else RunResult()
+        if parent := open_parent(config):
+            config = parent.inherit(config)
+        if parent and config.run_mode == "predict":
+            return _predict(config, parent) if launch.is_first else RunResult()
         parallel.prepare(config)
-        if source and config.run_mode == "eval":
-            return _evaluate(config, source, log)
+        if parent and config.run_mode == "eval":
+            return _evaluate(config, parent, log)
         # The scheduler checks too, so that its wait for the workers begins only once the data is indexed.
-        checked = check_alone(config, source) if launch.size > 1 else None
+        early = check_before_joining(config, parent) if launch.size > 1 else None
         with _joined(config, log) as world:
-            return train(config, source, world, log, checked, races)
+            return train(config, parent, world, log, early, races)
 
 
 def prepare_process(config: Config) -> None:
@@ -65,39 +65,39 @@ def _joined(config: Config, log: RunLog) -> Iterator[World]:
         yield world
 
 
-def _evaluate(config: Config, source: Source, log: RunLog) -> RunResult:
+def _evaluate(config: Config, parent: ParentModel, log: RunLog) -> RunResult:
     """Goes through the training step, so that it works under every parallel layout. It writes no files."""
-    tokenizer = _tokenizer(config, source)
-    valid = open_validation_of(source.model, config, tokenizer)
+    tokenizer = _tokenizer(config, parent)
+    valid = open_validation_of(parent.model, config, tokenizer)
     with _joined(config, log) as world:
         from dragon_ms.train.step.train_step import make_step
 
         step = make_step(config, config.training_model_settings, world, job_backend(config, world))
-        step.load_weights(read_under(config.training_model_settings, source.model.settings, source.model.read))
+        step.load_weights(read_under(config.training_model_settings, parent.model.settings, parent.model.read))
         evaluation = summarise(validation_scores(step, valid), valid.batches(), tokenizer)
-    logger.info("%s: %s", source.model.path, evaluation)
-    return RunResult(source.model.step, valid_loss=evaluation.loss, checkpoint=source.model.path)
+    logger.info("%s: %s", parent.model.path, evaluation)
+    return RunResult(parent.model.step, valid_loss=evaluation.loss, checkpoint=parent.model.path)
 
 
-def _predict(config: Config, source: Source) -> RunResult:
+def _predict(config: Config, parent: ParentModel) -> RunResult:
     given = config.generation.prompt if config.input_data is None else config.input_data
     if given is None or given == ():
         raise ConfigError("run_mode predict needs a prompt. Set generation.prompt, or pass --predict_data TEXT.")
     settings = stored_settings(config)
     generator = Generator(
-        settings, _tokenizer(config, source), config.generation, config.seed, source.model.stream_length
+        settings, _tokenizer(config, parent), config.generation, config.seed, parent.model.stream_length
     )
     prompts = [generator.encode(text) for text in ([given] if isinstance(given, str) else given)]
     if config.use_parallel:
         logger.info("Prediction runs on one device, whatever the parallel layout")
-    texts = generator.complete(instantiate(source.model, settings), prompts, config.predict_batch_size)
+    texts = generator.complete(instantiate(parent.model, settings), prompts, config.predict_batch_size)
     show_texts(texts)
-    return RunResult(source.model.step, checkpoint=source.model.path, texts=tuple(texts))
+    return RunResult(parent.model.step, checkpoint=parent.model.path, texts=tuple(texts))
 
 
-def _tokenizer(config: Config, source: Source) -> Tokenizer:
-    if config.tokenizer is None or source.tokenizer(config):
-        return tokenizer_of(source.model)
-    tokenizer = build_tokenizer(config.tokenizer, source.model.settings.vocab_size)
-    source.check_tokenizer(tokenizer)
+def _tokenizer(config: Config, parent: ParentModel) -> Tokenizer:
+    if config.tokenizer is None or parent.tokenizer(config):
+        return tokenizer_of(parent.model)
+    tokenizer = build_tokenizer(config.tokenizer, parent.model.settings.vocab_size)
+    parent.check_tokenizer(tokenizer)
     return tokenizer

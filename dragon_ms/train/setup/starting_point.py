@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Start:
+class StartingPoint:
     checkpoint: Checkpoint | None = None
     """Everything is restored from this."""
     weights: StoredModel | None = None
@@ -52,14 +52,14 @@ class Start:
         return report if report and same_model and report.items() >= search_terms(config).items() else None
 
 
-def find_start(config: Config, store: CheckpointStore, source: StoredModel | None) -> Start:
+def find_starting_point(config: Config, store: CheckpointStore, parent: StoredModel | None) -> StartingPoint:
     if not config.launch_mode.startswith("resume"):
         if steps := store.steps():
             raise ConfigError(
                 f"{config.output_dir} already holds a run, saved at step {steps[-1]}. "
                 f"Continue it with {resume_flag(config)}, or start this one elsewhere with --output_dir."
             )
-        return Start(weights=source)
+        return StartingPoint(weights=parent)
     if checkpoint := store.latest():
         named = config.load_checkpoint and config.load_checkpoint.resolve()
         if named and named.parent == store.folder.resolve() and named != checkpoint.path.resolve():
@@ -67,18 +67,18 @@ def find_start(config: Config, store: CheckpointStore, source: StoredModel | Non
                 f"load_checkpoint names {named.name}, but this folder's run has reached step {checkpoint.step}. "
                 "To branch from the older checkpoint, choose another output_dir; to go on, remove load_checkpoint."
             )
-        _release(source and source.source)
-        return Start(checkpoint)
-    if source and isinstance(source.source, Checkpoint) and _continues_source(config):
-        return Start(source.source)
+        _release(parent and parent.source)
+        return StartingPoint(checkpoint)
+    if parent and isinstance(parent.source, Checkpoint) and _continues_parent(config):
+        return StartingPoint(parent.source)
     if config.launch_mode == "resume_exact_run":
         raise CheckpointError(f"launch_mode is resume_exact_run, but {config.output_dir} holds no checkpoint.")
-    if config.run_mode == "finetune" and source is None:
+    if config.run_mode == "finetune" and parent is None:
         raise ConfigError(
             f"run_mode is finetune, but {config.output_dir} holds no checkpoint to resume; set load_checkpoint."
         )
     logger.info("There is no checkpoint in %s to resume, so the run starts at step 1", config.output_dir)
-    return Start(weights=source)
+    return StartingPoint(weights=parent)
 
 
 def resume_flag(config: Config) -> str:
@@ -102,7 +102,7 @@ def _release(*opened: object) -> None:
             each.release()
 
 
-def _continues_source(config: Config) -> bool:
+def _continues_parent(config: Config) -> bool:
     """Whether `load_checkpoint` names a run to go on with, as in MindFormers, and not just weights."""
     if config.training.launch_mode:
         return config.training.launch_mode == "resume_exact_run"

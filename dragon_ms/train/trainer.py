@@ -22,10 +22,10 @@ from dragon_ms.train.callbacks.sample import ClosingSample
 from dragon_ms.train.loop import Loop, mean_loss, validation_scores
 from dragon_ms.train.methods import methods_of
 from dragon_ms.train.setup import folder
-from dragon_ms.train.setup.job import Checked, Job, resolve
 from dragon_ms.train.setup.manifest import Json, build_manifest, write_json
+from dragon_ms.train.setup.parent_model import ParentModel
+from dragon_ms.train.setup.resolve import Job, OpenedData, resolve
 from dragon_ms.train.setup.resume import run_identity
-from dragon_ms.train.setup.source import Source
 from dragon_ms.train.setup.summary import log_summary
 from dragon_ms.train.setup.transfer import first_weights
 from dragon_ms.train.step.kernel_choice import job_backend, record_of
@@ -49,13 +49,13 @@ class RunResult:
 
 
 def train(
-    config: Config, source: Source | None, world: World, log: RunLog, checked: Checked | None, races: bool
+    config: Config, parent: ParentModel | None, world: World, log: RunLog, early: OpenedData | None, races: bool
 ) -> RunResult:
     """Nothing in the folder changes until every check has passed."""
     saving = config.checkpoint_monitor
     with folder.hold(config, world) as home, ExitStack() as cleanup:
         store = CheckpointStore(home, saving.keep_checkpoint_max, saving.async_save, saving.remove_redundancy, world)
-        job = resolve(config, source, store, world, checked)
+        job = resolve(config, parent, store, world, early)
         config, start = job.config, job.start
         if start.checkpoint and start.done >= job.total_steps:
             logger.info("The run ended at step %d. To go on, raise --max_steps above that.", start.done)

@@ -21,7 +21,7 @@ _FITTED_KINDS = {"char": "char", "sentencepiece": "sentencepiece", "bpe": "huggi
 
 
 @dataclass(frozen=True)
-class Source:
+class ParentModel:
     model: StoredModel
     vocabulary: StoredModel | None
     """The model whose ids the job uses. Only `init_transfer` makes it another than `model`, or none."""
@@ -82,7 +82,7 @@ class Source:
             )
 
 
-def open_source(config: Config) -> Source | None:
+def open_parent(config: Config) -> ParentModel | None:
     """`eval` and `predict` take their own folder's model by default."""
     trains = config.run_mode in ("train", "finetune")
     has_checkpoints = any((config.output_dir / CHECKPOINT_FOLDER).glob("step_*"))
@@ -98,10 +98,10 @@ def open_source(config: Config) -> Source | None:
         return _with_own_vocabulary(open_model(config.output_dir))
     model, transfer = open_model(config.load_checkpoint), config.training.init_transfer
     if trains and transfer.fresh_vocabulary:
-        return Source(model, None)
+        return ParentModel(model, None)
     if trains and transfer.interface_checkpoint_path and transfer.reads_interface_ends:
-        return Source(model, open_model(transfer.interface_checkpoint_path), config.tokenizer)
-    return Source(model, model, config.tokenizer)
+        return ParentModel(model, open_model(transfer.interface_checkpoint_path), config.tokenizer)
+    return ParentModel(model, model, config.tokenizer)
 
 
 def resumed_tokenizer(config: Config) -> Tokenizer | None:
@@ -117,8 +117,8 @@ def _would_be_fitted(asked: TokenizerSettings) -> bool:
     return asked.can_be_fitted and not (asked.vocab_path and asked.vocab_path.exists())
 
 
-def _with_own_vocabulary(model: StoredModel) -> Source:
-    return Source(model, model)
+def _with_own_vocabulary(model: StoredModel) -> ParentModel:
+    return ParentModel(model, model)
 
 
 def _laid_over(base: Any, top: Any) -> Any:
