@@ -121,7 +121,7 @@ class LanguageModel(nn.Cell):
         }
 
     def implementations(self) -> dict[str, str]:
-        """The form in which each operator runs."""
+        """The one that each operator runs in."""
         return dict(self.backend.chosen)
 
     def initial_state(self, batch: int) -> State:

@@ -12,7 +12,7 @@ from dragon_ms.ops.backends import Backend
 from dragon_ms.parallel.layout import Layout
 from dragon_ms.runtime import device_of
 from dragon_ms.train.setup.resolve import Job
-from dragon_ms.train.setup.starting_point import Start
+from dragon_ms.train.setup.starting_point import StartingPoint
 
 logger = logging.getLogger(__name__)
 
@@ -52,7 +52,7 @@ def _slower_forms(operators: Backend) -> list[str]:
     return [f"The slower plain form runs {', '.join(names)}: {reason}" for reason, names in names_by_reason.items()]
 
 
-def _origin(config: Config, start: Start) -> list[str]:
+def _origin(config: Config, start: StartingPoint) -> list[str]:
     if start.checkpoint:
         return [f"Resuming after step {start.done}, from {start.checkpoint.path}"]
     if not start.weights:

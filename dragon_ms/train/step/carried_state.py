@@ -22,10 +22,10 @@ class CarriedState:
         self._places = {
             name: Placement.of_axes(spec.shape(global_rows), spec.axes, layout, place) for name, spec in specs.items()
         }
-        forms = [((at.size[0] // micro_batches, *at.size[1:]), specs[name].dtype) for name, at in self._places.items()]
+        kinds = [((at.size[0] // micro_batches, *at.size[1:]), specs[name].dtype) for name, at in self._places.items()]
         # Layers share their zeros: a state is never written in place.
-        zeros = {(shape, dtype): Tensor(np.zeros(shape, np.float32), getattr(ms, dtype)) for shape, dtype in set(forms)}
-        self.empty: FlatState = tuple(zeros[form] for form in forms)
+        zeros = {(shape, dtype): Tensor(np.zeros(shape, np.float32), getattr(ms, dtype)) for shape, dtype in set(kinds)}
+        self.empty: FlatState = tuple(zeros[kind] for kind in kinds)
         self.clear()
 
     def clear(self) -> None:
