@@ -1,6 +1,7 @@
 """Prints each C++ operator's share of a training step, and its arithmetic beside this machine's measured peak."""
 
 import argparse
+import ctypes
 import time
 from collections import Counter
 from pathlib import Path
@@ -47,6 +48,13 @@ def needed_flops(shape: Shape, x: float, y: float) -> dict[str, float]:
     return {name: 2 * n * shape.layers * shape.neurons * shape.batch * shape.length for name, n in per_neuron.items()}
 
 
+def take_timings() -> dict[str, float]:
+    """The seconds spent in each C++ operator since this was last called."""
+    take = native.load_library().dragon_take_timings
+    take.restype = ctypes.c_char_p
+    return {name: float(seconds) for name, seconds in map(str.split, take().decode().splitlines())}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path)
@@ -68,7 +76,7 @@ def main() -> None:
     for number in range(STEPS + 1):
         batch, start = data.train.batch(number + 1, step.rows), time.perf_counter()
         result = step(batch, number + 1, 0.0)  # a rate of 0 keeps the density as it is
-        elapsed, timings = time.perf_counter() - start, native.take_timings()
+        elapsed, timings = time.perf_counter() - start, take_timings()
         if number:  # the first step compiles
             seconds.update(timings | {"outside the C++ operators": elapsed - sum(timings.values())})
 

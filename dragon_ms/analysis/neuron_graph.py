@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
+from sknetwork.clustering import Louvain, get_modularity
 
-from dragon_ms.analysis.communities import find_communities, modularity
 from dragon_ms.errors import DragonError
 
 EDGES_A_NEURON = 16
@@ -65,8 +65,8 @@ def study_wiring(decoder: np.ndarray, encoder: np.ndarray, threshold: float | No
     if count == 0:
         raise DragonError(f"No two neurons are joined more strongly than {cut:g}, so the graph has no edges.")
     outputs, inputs = (rng.permutation(weight.ravel()).reshape(weight.shape) for weight in (outputs, inputs))
-    rivals = strongest_edges(outputs, inputs, count, floor=-np.inf)[0], _uniform_edges(neurons, count, rng)
-    return Wiring(cut, count, *(_describe(each, neurons, rng) for each in (edges, *rivals)))
+    baselines = strongest_edges(outputs, inputs, count, floor=-np.inf)[0], _uniform_edges(neurons, count, rng)
+    return Wiring(cut, count, *(_describe(each, neurons, rng) for each in (edges, *baselines)))
 
 
 def strongest_edges(outputs: np.ndarray, inputs: np.ndarray, count: int, floor: float) -> tuple[Edges, float]:
@@ -98,14 +98,25 @@ def _uniform_edges(neurons: int, count: int, rng: np.random.Generator) -> Edges:
     return Edges(sources, (sources + steps + 1) % neurons)
 
 
+def find_communities(links: sparse.csr_matrix, rng: np.random.Generator) -> tuple[np.ndarray, float]:
+    """Each node's community in a symmetric graph, by Louvain's search, and Newman's modularity of them."""
+    seed = int(rng.integers(2**31))
+    search = Louvain(
+        modularity="newman", shuffle_nodes=True, random_state=seed, return_probs=False, return_aggregate=False
+    )
+    communities = search.fit_predict(links)
+    return communities, float(get_modularity(links, communities))
+
+
 def _describe(edges: Edges, neurons: int, rng: np.random.Generator) -> Graph:
     directed = sparse.csr_matrix((np.ones(len(edges.sources)), edges), (neurons, neurons))
     links = (directed + directed.T).tocsr()
-    degrees, communities = np.bincount(np.concatenate(edges), minlength=neurons), find_communities(links, rng)
+    degrees = np.bincount(np.concatenate(edges), minlength=neurons)
+    communities, modularity = find_communities(links, rng)
     joined = np.flatnonzero(degrees)
     sizes = np.bincount(communities)[communities[joined]]
     order = joined[np.lexsort((-degrees[joined], communities[joined], -sizes))]
     side, cell = max(min(_MAP_CELLS, len(order)), 1), np.zeros(neurons, np.int64)
     cell[order] = np.arange(len(order)) * side // max(len(order), 1)
     edge_map = np.bincount(cell[edges.sources] * side + cell[edges.targets], minlength=side**2).reshape(side, side)
-    return Graph(degrees, modularity(links, communities), len(set(communities[joined].tolist())), edge_map)
+    return Graph(degrees, modularity, len(set(communities[joined].tolist())), edge_map)

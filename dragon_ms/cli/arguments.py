@@ -46,11 +46,13 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
 
 @contextmanager
 def on_device(args: argparse.Namespace) -> Iterator[None]:
-    """Chooses the device. MindSpore turns Ctrl-C into SIGTERM, so that is turned back into an interrupt."""
+    """Sets the device. MindSpore turns Ctrl-C into SIGTERM, so that is turned back into an interrupt."""
     from dragon_ms import runtime
     from dragon_ms.config.loader.errors import validate
     from dragon_ms.config.training.run import ContextSettings
 
-    runtime.choose(validate(ContextSettings, {"device_target": args.device_target, "device_id": args.device_id}))
+    context = validate(ContextSettings, {"device_target": args.device_target, "device_id": args.device_id})
+    if runtime.device_of(context):  # the CPU is the default, so its mistakes need not wait for MindSpore's import
+        runtime.configure(context)
     with sigterm_interrupts():
         yield

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from dragon_ms.config.data import MockDataLoader
-from dragon_ms.data.randomness import draw_below
 from dragon_ms.data.samples import PHASES, CorpusShare, Loader, Phase, SampleRules, Samples
+from dragon_ms.randomness import draw_below
 
 _HELD_OUT_SAMPLES = 8
 

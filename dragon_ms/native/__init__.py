@@ -63,13 +63,6 @@ def load_library(instruction_set: str | None = None) -> ctypes.CDLL | None:
 @cache
 def _load(instruction_set: str) -> ctypes.CDLL:
     library = ctypes.CDLL(str(_path(instruction_set)))
-    library.dragon_last_error.restype = library.dragon_take_timings.restype = ctypes.c_char_p
+    library.dragon_last_error.restype = ctypes.c_char_p
     library.dragon_set_threads(thread_count())
     return library
-
-
-def take_timings() -> dict[str, float]:
-    """The seconds spent in each C++ operator since this was last called."""
-    library = load_library()
-    lines = library.dragon_take_timings().decode().splitlines() if library else []
-    return {name: float(seconds) for name, seconds in map(str.split, lines)}

@@ -1,4 +1,7 @@
-"""Compiles the package's C++ files. `setup.py` runs this, so it needs the standard library only."""
+"""Finds and runs the C++ compiler, and builds the operators' library.
+
+`setup.py` runs this file, so it needs the standard library only.
+"""
 
 import fcntl
 import hashlib
@@ -39,11 +42,15 @@ def find_compiler() -> list[str]:
     raise BuildError("no C++ compiler was found (install g++, or set CXX)")
 
 
-def _run(command: Sequence[str | Path]) -> None:
-    result = subprocess.run(command, capture_output=True, text=True, check=False)
+def run_tool(command: Sequence[str | Path], folder: Path | None = None) -> str:
+    """Its output. Warnings are passed on."""
+    if shutil.which(command[0]) is None:
+        raise BuildError(f"{command[0]} is missing (install g++ and binutils)")
+    result = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
     if result.returncode:
-        raise BuildError(f"{shlex.join(map(str, command))} failed:\n{result.stderr}")
+        raise BuildError(f"{shlex.join(map(str, command))} failed:\n{result.stderr[-4000:]}")
     sys.stderr.write(result.stderr)
+    return result.stdout
 
 
 def _with_headers(path: Path) -> set[Path]:
@@ -59,7 +66,7 @@ def _compile(source: Path, command: Sequence[str], folder: Path) -> Path:
     if not output.exists():
         for outdated in folder.glob(f"{stem}-*.o"):
             outdated.unlink()
-        _run([*command, "-I", PACKAGE.parent, "-c", source, "-o", output.with_suffix(".partial")])
+        run_tool([*command, "-I", PACKAGE.parent, "-c", source, "-o", output.with_suffix(".partial")])
         output.with_suffix(".partial").rename(output)
     return output
 
@@ -83,7 +90,9 @@ def build(destination: Path = PACKAGE / "native", only: Sequence[str] = ()) -> N
             objects = compile_objects([*compiler, *FLAGS, *flags], objects_folder / name)
             library = destination / f"libdragon_{name}.so"
             # Renamed into place: a running process keeps the file that it has mapped.
-            _run([*compiler, "-shared", "-pthread", "-Wl,-z,nodelete", *objects, "-o", library.with_suffix(".new.so")])
+            run_tool(
+                [*compiler, "-shared", "-pthread", "-Wl,-z,nodelete", *objects, "-o", library.with_suffix(".new.so")]
+            )
             library.with_suffix(".new.so").rename(library)
 
 

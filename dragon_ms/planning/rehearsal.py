@@ -142,7 +142,7 @@ def rehearse(
 def _virtual_tasks(config: Config, size: int, log_dir: Path) -> list[Task]:
     """The ranks and their scheduler, as `msrun` would start them on one node."""
     machine = virtual_machine(size, device_if_present(config)).environment()
-    train = partial(run, config, races=False)  # interpreted kernels would lose every race
+    train = partial(run, config, by_speed=False)  # interpreted kernels are never the faster
     if size == 1:
         return [Task("the NPU", train, log_dir / "worker_0.log", machine)]
     job = machine | {"MS_WORKER_NUM": str(size), "MS_SCHED_HOST": _HOST, "MS_SCHED_PORT": str(_free_port())}

@@ -14,14 +14,13 @@ from dragon_ms.runtime.launch import Launch, forget_other_jobs
 _QUIET_COMPILER = "{PARALLEL:3,ANALYZER:3,OPTIMIZER:3,PROFILER:3}"
 _CALL_DEPTH = 10_000  # a loop over the weights nests a few calls for each, and a deep Transformer has hundreds
 _ALL_FREE_MEMORY = "1024GB"  # MindSpore's default. It refuses any other size that is more than the device has free
-_chosen = ContextSettings()
-_configured: ContextSettings | None = None
+_configured: ContextSettings | None = None  # MindSpore has one device a process, and cannot say whether it is set yet
 
 
-def import_mindspore() -> Any:
+def import_mindspore(target: str = "CPU") -> Any:
     """MindSpore imports Triton wherever that is installed, at a cost of 48 MB, so it is hidden for the moment."""
     forget_other_jobs()
-    if _chosen.device_target == "CPU":
+    if target == "CPU":
         os.environ.setdefault("GLOG_v", "3")  # errors only
     elif "GLOG_v" not in os.environ:  # a device's warnings stay: they tell of a CANN or a CUDA that does not match
         os.environ.setdefault("MS_SUBMODULE_LOG_v", _QUIET_COMPILER)
@@ -47,17 +46,10 @@ def device_of(context: ContextSettings) -> Device | None:
     return check_device(context.device_target, context.device_id)
 
 
-def choose(context: ContextSettings) -> None:
-    """Checks the device and keeps the settings for `configure`, so that other mistakes can be reported before that."""
-    global _chosen
-    device_of(context)
-    _chosen = context
-
-
 def configure(context: ContextSettings | None = None) -> None:
-    """Sets the device and the execution mode. Without settings it takes the last chosen, at first the CPU."""
+    """Sets the device and the execution mode. Without settings, a process that has no device yet gets the CPU."""
     global _configured
-    context = context or _chosen
+    context = context or _configured or ContextSettings()
     if context == _configured:
         return
     target = context.device_target
@@ -66,8 +58,8 @@ def configure(context: ContextSettings | None = None) -> None:
             f"This process already runs on {_configured.device_target} {_configured.device_id}, and MindSpore cannot "
             f"change its device. Start a new process for {target} {context.device_id}."
         )
-    choose(context)
-    ms = import_mindspore()
+    device_of(context)
+    ms = import_mindspore(target)
     if _configured is None:
         _set_device(ms, context)
     ms.set_context(mode=context.mode, jit_config={"jit_level": context.jit_config.jit_level})

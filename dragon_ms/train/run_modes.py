@@ -26,13 +26,13 @@ from dragon_ms.train.trainer import RunResult, train
 logger = logging.getLogger(__name__)
 
 
-def run(config: Config, *, races: bool = True) -> RunResult:
+def run(config: Config, *, by_speed: bool = True) -> RunResult:
     """Trains, fine-tunes, evaluates or predicts, as `run_mode` says. A user's mistake raises DragonError.
 
-    Without `races`, an Ascend kernel that passes its trial runs even if the plain operator is faster.
+    Without `by_speed`, autotuning admits a kernel that is correct even if the plain operator is faster.
     """
     prepare_process(config)
-    runtime.choose(config.context)
+    runtime.device_of(config.context)  # an absent device is reported before the slower checks
     launch = Launch.from_environment()
     trains = config.run_mode in ("train", "finetune")  # the others' output is their result
     with (
@@ -49,7 +49,7 @@ def run(config: Config, *, races: bool = True) -> RunResult:
         # The scheduler checks too, so that its wait for the workers begins only once the data is indexed.
         early = check_before_joining(config, parent) if launch.size > 1 else None
         with _joined(config, log) as world:
-            return train(config, parent, world, log, early, races)
+            return train(config, parent, world, log, early, by_speed)
 
 
 def prepare_process(config: Config) -> None:
@@ -59,7 +59,7 @@ def prepare_process(config: Config) -> None:
 
 @contextmanager
 def _joined(config: Config, log: RunLog) -> Iterator[World]:
-    runtime.configure()
+    runtime.configure(config.context)
     with parallel.join(config) as world:
         log.rank = world.rank
         yield world
@@ -90,6 +90,7 @@ def _predict(config: Config, parent: ParentModel) -> RunResult:
     prompts = [generator.encode(text) for text in ([given] if isinstance(given, str) else given)]
     if config.use_parallel:
         logger.info("Prediction runs on one device, whatever the parallel layout")
+    runtime.configure(config.context)
     texts = generator.complete(instantiate(parent.model, settings), prompts, config.predict_batch_size)
     show_texts(texts)
     return RunResult(parent.model.step, checkpoint=parent.model.path, texts=tuple(texts))

@@ -49,7 +49,7 @@ class RunResult:
 
 
 def train(
-    config: Config, parent: ParentModel | None, world: World, log: RunLog, early: OpenedData | None, races: bool
+    config: Config, parent: ParentModel | None, world: World, log: RunLog, early: OpenedData | None, by_speed: bool
 ) -> RunResult:
     """Nothing in the folder changes until every check has passed."""
     saving = config.checkpoint_monitor
@@ -63,7 +63,7 @@ def train(
         sample = ClosingSample(config, job.data, world.size)
         unbuilt = users_callbacks(config.callbacks, world.rank)
         users = together(world, lambda: [cleanup.enter_context(closing(each)) for each in unbuilt])
-        backend = job_backend(config, world, start.checkpoint, races)
+        backend = job_backend(config, world, start.checkpoint, by_speed)
         anchored = replace(job, config=config.replace(output_dir=home.anchor))  # for whatever writes files
         step = _make_step(anchored, world, backend)
         methods = [method(config, step, job.data, world) for method in methods_of(config)]
@@ -71,6 +71,7 @@ def train(
         folder.begin_writing(home, world)
         log.keep_in(home.anchor)
         _describe(job, home.anchor, world, step, record_of(backend))
+        described = backend.chosen
         log_summary(job, step.model.backend)
         _validate_first_weights(anchored, world, step)
         run = RunStart(config.output_dir, start.done, job.total_steps, world.rank)
@@ -80,6 +81,8 @@ def train(
         start_callbacks(callbacks, run, start.checkpoint.meta.get("callbacks", {}) if start.checkpoint else {})
         loop = Loop(job, world, step, store, _meta(job) | record_of(backend), methods, callbacks)
         loop.run()
+        if any(world.gather(backend.chosen != described)):  # a call was too large for its kernels
+            _describe(job, home.anchor, world, step, record_of(backend))
     skipped = f", {loop.skips.total} of them skipped" if loop.skips.total else ""
     logger.info("Finished %d steps%s. The model is in %s", loop.done, skipped, home.path)
     return RunResult(loop.done, loop.loss, loop.valid_loss, store.path_of(loop.done), sample.show(step.model))

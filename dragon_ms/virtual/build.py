@@ -13,15 +13,12 @@ import mmap
 import os
 import re
 import shutil
-import subprocess
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from filelock import FileLock
-
-from dragon_ms.errors import DragonError
 from dragon_ms.files.cache import default_cache_dir
-from dragon_ms.files.durable import staged
+from dragon_ms.native.build import find_compiler, run_tool
+from dragon_ms.native.cached import built_once
 from dragon_ms.parallel.cpu_cluster.build import check_version, transport_library
 from dragon_ms.virtual.device.operators import ACLNN
 
@@ -77,15 +74,13 @@ def stand_in_cann() -> Path:
     recipe = hashlib.sha256(repr((os.uname().machine, entry_points)).encode())
     for file in sorted([Path(__file__), *filter(Path.is_file, SOURCES.iterdir())]):
         recipe.update(file.read_bytes())
-    cann = cache_folder() / recipe.hexdigest()[:16] / "cann"  # MindSpore finds the libraries by that last name
-    if not cann.exists():
-        cache_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
-        with FileLock(cache_folder() / "build.lock"):
-            if not cann.exists():
-                with staged(cann) as draft:
-                    _lay_out(draft)
-                    _compile(draft / "lib64", entry_points)
-    return cann
+
+    def build(cann: Path) -> None:
+        _lay_out(cann)
+        _compile(cann / "lib64", entry_points)
+
+    # MindSpore finds the libraries by that last name.
+    return built_once("The virtual NPU", cache_folder(), f"{recipe.hexdigest()[:16]}/cann", build)
 
 
 def _lay_out(cann: Path) -> None:
@@ -108,16 +103,16 @@ def _lay_out(cann: Path) -> None:
 def _compile(lib64: Path, entry_points: str) -> None:
     work = lib64 / "objects"
     work.mkdir(parents=True)
-    compiler, (first, *others) = os.environ.get("CXX", "g++"), _LIBRARIES.split()
+    compiler, (first, *others) = find_compiler(), _LIBRARIES.split()
     # One unit, so that the standard library's templates are compiled once.
     includes = "".join(f'#include "{file}"\n' for file in sorted(SOURCES.glob("*.cc")))
     (work / "written.cc").write_text(includes + entry_points, encoding="utf-8")
-    _run(work, compiler, "-std=c++17", "-fPIC", "-O1", f'-DCANN_VERSION="{CANN_VERSION}"', "-c", "written.cc")
+    run_tool([*compiler, "-std=c++17", "-fPIC", "-O1", f'-DCANN_VERSION="{CANN_VERSION}"', "-c", "written.cc"], work)
     missing = _wanted() - _symbols(work / "written.o", "--defined-only")
     (work / "rest.c").write_text("".join(_stubs(sorted(missing))), encoding="utf-8")
-    shared = compiler, "-shared", "-fPIC", "-pthread"
-    _run(work, *shared, "written.o", "-x", "c", "rest.c", "-o", f"../lib{first}.so", f"-Wl,-soname,lib{first}.so")
-    _run(work, *shared, "-x", "c", os.devnull, "-o", "other.so", "-L..", "-Wl,--no-as-needed", f"-l{first}")
+    shared = *compiler, "-shared", "-fPIC", "-pthread"
+    run_tool([*shared, "written.o", "-x", "c", "rest.c", "-o", f"../lib{first}.so", f"-Wl,-soname,lib{first}.so"], work)
+    run_tool([*shared, "-x", "c", os.devnull, "-o", "other.so", "-L..", "-Wl,--no-as-needed", f"-l{first}"], work)
     for name in others:
         shutil.copy(work / "other.so", lib64 / f"lib{name}.so")
     shutil.rmtree(work)
@@ -171,13 +166,4 @@ def _graph_engine_body(symbol: str) -> str:
 
 
 def _symbols(file: Path, *which: str) -> set[str]:
-    return {line.split()[0] for line in _run(file.parent, "nm", "--portability", *which, file.name).splitlines()}
-
-
-def _run(folder: Path, *command: str) -> str:
-    if shutil.which(command[0]) is None:
-        raise DragonError(f"Virtual NPUs need a C++17 compiler and binutils, and {command[0]} is missing. Install g++.")
-    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
-    if done.returncode != 0:
-        raise DragonError(f"{command[0]} could not build the virtual NPU:\n{done.stderr[-2000:]}")
-    return done.stdout
+    return {line.split()[0] for line in run_tool(["nm", "--portability", *which, file]).splitlines()}

@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 from scipy import sparse
 
-from dragon_ms.analysis.communities import find_communities, modularity
-from dragon_ms.analysis.neuron_graph import strongest_edges, study_wiring
+from dragon_ms.analysis.neuron_graph import find_communities, strongest_edges, study_wiring
 from dragon_ms.errors import DragonError
 
 LARGE_MODEL = """
@@ -53,9 +52,9 @@ def test_the_graph_is_the_decoder_times_the_encoder_over_all_heads():
 def test_a_ring_of_cliques_has_its_known_communities_and_modularity():
     pairs = [(6 * i + a, 6 * i + b) for i in range(10) for a, b in itertools.combinations(range(6), 2)]
     links = symmetric([*pairs, *((6 * i, (6 * i + 7) % 60) for i in range(10))], 61)
-    communities = find_communities(links, np.random.default_rng(0))
+    communities, modularity = find_communities(links, np.random.default_rng(0))
     assert len(set(communities)) == 11 and (communities[:60].reshape(10, 6).std(1) == 0).all()
-    assert modularity(links, communities) == pytest.approx(15 / 16 - 1 / 10)
+    assert modularity == pytest.approx(15 / 16 - 1 / 10)
 
 
 def test_planted_modules_stand_out_from_both_baselines():
@@ -64,6 +63,11 @@ def test_planted_modules_stand_out_from_both_baselines():
     wiring = study_wiring(decoder * own_directions, encoder * own_directions.transpose(0, 2, 1))
     assert wiring.edges == 16 * 1024 and wiring.model.modularity > 0.86
     assert wiring.uniform.modularity < wiring.shuffled.modularity < 0.5
+
+
+def test_the_search_is_seeded():
+    first, second = (study_wiring(*random_weights()).uniform for _ in range(2))
+    assert first.modularity == second.modularity and (first.edge_map == second.edge_map).all()
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,8 @@ from abc import abstractmethod
 
 import numpy as np
 
-from dragon_ms.data.randomness import draw_below
 from dragon_ms.data.samples import PADDING, CorpusShare, SampleRules, Samples, Span
+from dragon_ms.randomness import draw_below
 
 
 class Windows(Samples):

@@ -8,19 +8,18 @@ parallel layout drops the same elements.
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from dragon_ms.randomness import GOLDEN_GAMMA, mix
+
 MODULUS = 1 << 15
 
 _TOKEN_STREAM, _NEURON_STREAM = 1, 2
 
 
 def _hash(*counters: ArrayLike) -> NDArray[np.int32]:
-    """30 well-mixed bits for each element of the broadcast counters (SplitMix64's finaliser, chained)."""
+    """30 well-mixed bits for each element of the broadcast counters."""
     state = np.zeros(1, np.uint64)
     for counter in counters:
-        state = state + np.asarray(counter).astype(np.uint64) + np.uint64(0x9E3779B97F4A7C15)
-        state = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-        state = (state ^ (state >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-        state ^= state >> np.uint64(31)
+        state = mix(state + np.asarray(counter).astype(np.uint64) + GOLDEN_GAMMA)
     return (state >> np.uint64(34)).astype(np.int32)
 
 

@@ -52,7 +52,7 @@ class LogDecays(nn.Cell):
         return between, self.sum_before(g, self.axis), self.sum_after(g, self.axis), self.sum_all(g, self.axis)
 
 
-class Fraction(nn.Cell):
+class FractionalPart(nn.Cell):
     """Drops the whole part, which no gradient notices."""
 
     def __init__(self, axes: str) -> None:
@@ -71,7 +71,7 @@ class _Level(nn.Cell):
         four, five, six = lanes + "_", lanes + "__", lanes + "___"
         self.levels = levels
         self.outer = _Level(lanes, levels - 1, periodic) if levels > 1 else None
-        self.wrap = Fraction(five) if periodic else None
+        self.wrap = FractionalPart(five) if periodic else None
         self.fit_decays, self.fit_terms, self.sums = Span(four, 3), Span(five, 3), LogDecays(four)
         self.exp, self.add = over(ops.Exp(), six), over(ops.Add(), six, six)
         self.product = Product(six, six, "float32")

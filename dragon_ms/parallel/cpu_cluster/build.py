@@ -6,15 +6,13 @@ import hashlib
 import importlib.metadata
 import importlib.util
 import os
-import shutil
-import subprocess
 import sysconfig
 from pathlib import Path
 
-from filelock import FileLock
-
 from dragon_ms.errors import DragonError
 from dragon_ms.files.cache import default_cache_dir
+from dragon_ms.native.build import find_compiler, run_tool
+from dragon_ms.native.cached import built_once
 
 MINDSPORE_VERSION = "2.9.0"
 SOURCES = Path(__file__).parent / "csrc"
@@ -74,26 +72,9 @@ def _library(name: str, files: list[str], flags: list[str]) -> Path:
     recipe = hashlib.sha256(repr((MINDSPORE_VERSION, os.uname().machine, _FLAGS, flags)).encode())
     for file in [*files, "transport.h"]:
         recipe.update((SOURCES / file).read_bytes())
+
+    def build(library: Path) -> None:
+        run_tool([*find_compiler(), *_FLAGS, *(SOURCES / file for file in files), "-o", library, *flags])
+
     cache = default_cache_dir() / "cpu_cluster"
-    library = cache / f"{name}-{recipe.hexdigest()[:16]}.so"
-    if library.exists():
-        return library
-    try:
-        cache.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with FileLock(cache / f"{name}.lock"):  # All ranks get here at once; one compiles.
-            if not library.exists():
-                _compile([str(SOURCES / file) for file in files], flags, library)
-    except OSError as error:
-        raise DragonError(f"Cannot write to {cache}: {error.strerror}. Point DRAGON_CACHE_DIR elsewhere.") from error
-    return library
-
-
-def _compile(sources: list[str], flags: list[str], library: Path) -> None:
-    compiler = os.environ.get("CXX", "g++")
-    if shutil.which(compiler) is None:
-        raise DragonError(f"Parallel layouts on CPU need a C++17 compiler, and {compiler} is missing. Install g++.")
-    partial = library.with_suffix(".partial")
-    done = subprocess.run([compiler, *_FLAGS, *sources, "-o", str(partial), *flags], capture_output=True, text=True)
-    if done.returncode != 0:
-        raise DragonError(f"{compiler} could not build the CPU cluster:\n{done.stderr[-2000:]}")
-    partial.rename(library)
+    return built_once("The CPU cluster", cache, f"{name}-{recipe.hexdigest()[:16]}.so", build)

@@ -23,7 +23,7 @@ def load_hooks() -> None:
     if "mindspore" in sys.modules:
         raise ConfigError(
             "A parallel job on CPU must start before MindSpore is imported. "
-            "Call dragon_ms.train() first, or use run_dragon.py."
+            "Call dragon_ms.train() first, or use run_dragon.py. In register_path, import it inside functions."
         )
     ctypes.CDLL(str(library), ctypes.RTLD_GLOBAL)
 

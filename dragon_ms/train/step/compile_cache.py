@@ -1,14 +1,15 @@
 """Keeps the compiled training graph on disk, so that a job that is started again skips most of its compilation.
 
-MindSpore's cache finds a graph by its place in the order of compilation, whatever the settings were, and fixes its
-folder at first use. So it is switched on for one graph a process, and that graph is stored under all that shaped it.
+MindSpore's cache forces all that is odd here. Only the environment switches it. It finds a graph by its place in the
+order of compilation, whatever the settings were, and fixes its folder at first use: so it serves one graph a process,
+which is stored under all that shaped it. And it parses the program's first file, which a notebook does not have.
 """
 
 import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -24,19 +25,18 @@ from dragon_ms.files.cache import Cache, file_stamp
 SWITCH, FOLDER = "MS_COMPILER_CACHE_ENABLE", "MS_COMPILER_CACHE_PATH"
 KIND, MOST_GRAPHS = "graphs", 32
 _OUTSIDE_THE_GRAPH = ("output_dir", "load_checkpoint", "resume_training")
-# MindSpore parses the program's first file and follows its imports, which fails for a notebook or `python -c`.
-_OUR_PROGRAMS = ("dragon", "run_dragon.py", "dragon_ms/__main__.py")
-_used = False
+_OUR_PROGRAMS = ("dragon", "run_dragon.py", "dragon_ms/__main__.py")  # another could change the model unseen
+_folder_is_fixed = False
 
 
 @contextmanager
-def compile_cache(config: Config, forms: Mapping[str, str], graph: Any, inputs: Sequence[Any]) -> Iterator[None]:
-    """Around a call of `graph`. A user who sets MindSpore's own variable, to 0 or to 1, has the say."""
-    global _used
-    if _used or SWITCH in os.environ or not _can_cache(config, forms):
+def compile_cache(config: Config, graph: Any, inputs: Sequence[Any]) -> Iterator[None]:
+    """Around the first call of `graph`. MindSpore's own variable, if the user has set it, turns this off."""
+    global _folder_is_fixed
+    if _folder_is_fixed or SWITCH in os.environ or not _can_cache(config):
         yield
         return
-    _used = True
+    _folder_is_fixed = True
     cache, key = Cache(), _key(config, graph, inputs)
     with tempfile.TemporaryDirectory() as scratch:
         files = Path(scratch, "rank_0", "graph_cache")
@@ -54,17 +54,21 @@ def compile_cache(config: Config, forms: Mapping[str, str], graph: Any, inputs: 
                 _drop_oldest(entry.parent)
 
 
-def _can_cache(config: Config, forms: Mapping[str, str]) -> bool:
-    program = Path(sys.argv[0])
-    is_our_program = any(map(program.match, _OUR_PROGRAMS)) and program.is_file()
+def _program() -> Path:
+    return Path(getattr(sys.modules["__main__"], "__file__", ""))
+
+
+def _can_cache(config: Config) -> bool:
+    is_our_program = any(map(_program().match, _OUR_PROGRAMS)) and _program().is_file()
     is_one_cpu_process = config.context.device_target == "CPU" and "MS_ROLE" not in os.environ
-    return is_our_program and is_one_cpu_process and config.context.mode == 0 and "triton" not in forms.values()
+    # A user's parts can depend on any file, so no key would be safe.
+    return is_our_program and is_one_cpu_process and config.context.mode == 0 and config.register_path is None
 
 
 def _key(config: Config, graph: Any, inputs: Sequence[Any]) -> list[Any]:
     settings = {name: value for name, value in config.to_mapping().items() if name not in _OUTSIDE_THE_GRAPH}
     sources = [file_stamp(path) for path in sorted(Path(__file__).parents[2].rglob("*.py"))]
-    program = ms.__version__, sys.argv[0], sources, native.chosen_instruction_set()
+    program = ms.__version__, str(_program()), sources, native.chosen_instruction_set()
     return [settings, program, type(graph).__qualname__, [(value.shape, value.dtype) for value in inputs]]
 
 

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -123,15 +124,16 @@ class Local(_Unsliced):
 
     def __init__(self, config: Config, split: BatchSplit, world: World, backend: Backend | None) -> None:
         super().__init__(config, split, world, backend)
-        self.graph = graphs.StepGraph(self.gradients, self.optimizer)
+        self.graph, self._has_run = graphs.StepGraph(self.gradients, self.optimizer), False
 
     def compile(self, inputs: Sequence[Tensor]) -> list[int]:
         self.graph.compile(*inputs)
         return [self.split.calls]
 
     def run(self, inputs: Sequence[Tensor], is_last: bool) -> Outputs:
-        with compile_cache(self.config, self.model.implementations(), self.graph, inputs):
+        with nullcontext() if self._has_run else compile_cache(self.config, self.graph, inputs):
             (loss, density, state), norm = self.graph(*inputs)
+        self._has_run = True
         return Outputs(loss, density, state, norm)
 
 

@@ -6,7 +6,7 @@ from mindspore import Tensor, ops
 
 from dragon_ms.ops.core.axes import over
 from dragon_ms.ops.core.implementation import Implementation
-from dragon_ms.ops.core.linear_scan import FORGET, Fraction, TokenScan
+from dragon_ms.ops.core.linear_scan import FORGET, FractionalPart, TokenScan
 from dragon_ms.ops.core.product import Product
 from dragon_ms.ops.core.sequence import TokenFlags
 from dragon_ms.ops.ssm.running_rotation import RunningRotationSpec
@@ -29,7 +29,7 @@ class PlainRunningRotation(Implementation):
         self.flags, self.accumulate = TokenFlags(), TokenScan("_b_", after_token=True, periodic=True)
         self.mask, self.spread = over(ops.Mul(), LINE, LINE), over(ops.Mul(), LINE, "_")
         self.scale, self.scale_state = over(ops.Mul(), LINE, ""), over(ops.Mul(), "_b_", "")
-        self.wrap, self.wrap_state = Fraction(LINE), Fraction("_b_")
+        self.wrap, self.wrap_state = FractionalPart(LINE), FractionalPart("_b_")
         self.product = Product("b_", "__", "float32")
         self.cos, self.sin = over(ops.Cos(), "b_"), over(ops.Sin(), "b_")
         self.multiply, self.add = over(ops.Mul(), "b_", "b_"), over(ops.Add(), "b_", "b_")

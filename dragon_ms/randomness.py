@@ -2,18 +2,18 @@
 
 import numpy as np
 
-_GOLDEN_GAMMA = np.uint64(0x9E3779B97F4A7C15)
+GOLDEN_GAMMA = np.uint64(0x9E3779B97F4A7C15)
 
 
 def draw_below(bound: int, seed: int, *counters: np.ndarray | int) -> np.ndarray:
     """Uniform int64 values in [0, bound), in the broadcast shape of the counters (at least one axis)."""
-    state = _mix(np.array([seed % 2**64], np.uint64))
+    state = mix(np.array([seed % 2**64], np.uint64))
     for counter in counters:
-        state = _mix(state + (np.atleast_1d(counter).astype(np.uint64) + np.uint64(1)) * _GOLDEN_GAMMA)
+        state = mix(state + (np.atleast_1d(counter).astype(np.uint64) + np.uint64(1)) * GOLDEN_GAMMA)
     return (state % np.uint64(bound)).astype(np.int64)
 
 
-def _mix(state: np.ndarray) -> np.ndarray:
+def mix(state: np.ndarray) -> np.ndarray:
     """SplitMix64's finaliser."""
     state = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     state = (state ^ (state >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
