@@ -20,11 +20,11 @@ SHIPPED = "bfloat16", True  # this one goes on to a resume, a conversion and a s
 TOLERANCES = {"float32": 1e-4, "bfloat16": 2e-2}
 SMALL = {
     **{MODEL + "n_layer": 4, MODEL + "n_embd": 32, MODEL + "latent_total": 256, MODEL + "seq_length": 32},
-    MESH + "micro_batch_num": 2,
+    **{MODEL + "n_head": 2, "runner_config.batch_size": 1, MESH + "micro_batch_num": 2},
     "parallel.parallel_optimizer_config.parallel_optimizer_threshold": 0,
     "runner_config.max_steps": 10,
     "eval_step_interval": 5,
-    "callbacks.CheckpointMonitor.save_checkpoint_steps": 5,
+    "callbacks.CheckpointMonitor.save_checkpoint_steps": 4,
 }
 
 
@@ -83,7 +83,7 @@ def test_eight_workers_train_resume_convert_and_sample(dtype, kernels, folder, d
 
     whole = figures(folder / RUN)
     shutil.rmtree(folder / RUN / "checkpoint/step_00000010")
-    assert "step 5" in msrun("--resume_training", True)
+    assert "step 8" in msrun("--resume_training", True)
     assert figures(folder / RUN) == whole
 
     assert dragon("convert", RUN, "export").status == 0
