@@ -149,7 +149,7 @@ def peak_memory(config: Config, steps: int) -> tuple[int, int]:
     if config.context.device_target == "CPU":  # not ru_maxrss, which starts at the parent's size
         resident = 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
         return resident, resident
-    ms = runtime.import_mindspore()
+    ms = runtime.import_mindspore(config.context.device_target)
     return ms.runtime.max_memory_reserved(), ms.runtime.max_memory_allocated()
 
 

@@ -1,4 +1,4 @@
-"""Both CPU forms of the layer's operators against their references, through MindSpore's graphs."""
+"""Both CPU implementations of the layer's operators against their references, through MindSpore's graphs."""
 
 import pytest
 
@@ -15,11 +15,11 @@ def graph_mode():
     runtime.configure()
 
 
-@pytest.mark.parametrize("form", ["plain", "native"])
+@pytest.mark.parametrize("implementation", ["plain", "native"])
 @pytest.mark.parametrize("check", CHECKS, ids=lambda check: f"{check.spec.operator}: {check.name}")
-def test_form_matches_reference(check, form):
-    result = selftest.run_check(check, fused_kernels=form == "native")
-    assert result.implementation == form
+def test_implementation_matches_reference(check, implementation):
+    result = selftest.run_check(check, fused_kernels=implementation == "native")
+    assert result.implementation == implementation
     assert result.passed, result[2:]
 
 
