@@ -12,7 +12,7 @@ from workloads import BASE_CONFIG, SHAPES, Shape
 from dragon_ms import load_config, native, runtime
 from dragon_ms.checkpoint import open_model
 from dragon_ms.data import open_data
-from dragon_ms.model.init import initial_weight
+from dragon_ms.model.weights import initial_weight
 from dragon_ms.ops.backends.cpu.sparse import BLOCK
 from dragon_ms.parallel import World
 

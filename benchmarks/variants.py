@@ -16,7 +16,6 @@ from typing import Any
 
 import dragon_ms
 from dragon_ms.config import Config
-from dragon_ms.model.flops import forward_flops_per_token
 from dragon_ms.model.weights import parameter_count
 from dragon_ms.run_folder.metrics import read_metrics
 
@@ -43,7 +42,8 @@ def loss_table(names: list[str], seeds: list[int], overrides: dict[str, Any]) ->
         runs = [train(CONFIGS / "variants" / f"{name}.yaml", overrides | {"seed": seed}) for seed in seeds]
         settings = runs[0][0].model_settings.replace(vocab_size=BYTES)
         losses = ", ".join(f"{last_validation(metrics):.3f}" for _, metrics in runs)
-        yield f"| `{name}` | {parameter_count(settings):,} | {forward_flops_per_token(settings) / 1e6:.2f} | {losses} |"
+        megaflops = settings.forward_flops_per_token() / 1e6
+        yield f"| `{name}` | {parameter_count(settings):,} | {megaflops:.2f} | {losses} |"
 
 
 def firing_table(overrides: dict[str, Any]) -> Iterator[str]:

@@ -15,6 +15,8 @@ from dragon_ms import train
 
 if TYPE_CHECKING:
     from dragon_ms.config import Config, load_config
+    from dragon_ms.config.model.core import Memory
+    from dragon_ms.config.model.specs import StateSpec, WeightSpec
     from dragon_ms.config.registry import register
     from dragon_ms.config.training.schedules import Schedule
     from dragon_ms.data import build_dataset
@@ -27,7 +29,10 @@ if TYPE_CHECKING:
 __all__ = [
     "Callback",
     "Dataset",
+    "Memory",
     "Schedule",
+    "StateSpec",
+    "WeightSpec",
     "build_dataset",
     "build_model",
     "generate",
@@ -41,6 +46,9 @@ _HOMES = {
     "Callback": "train.callbacks.base",
     "Dataset": "data.dataset",
     "Schedule": "config.training.schedules",
+    "Memory": "config.model.core",
+    "StateSpec": "config.model.specs",
+    "WeightSpec": "config.model.specs",
     "build_dataset": "data",
     "build_model": "inference.loading",
     "generate": "inference.generation",

@@ -44,7 +44,7 @@ class _Tap:
         from dragon_ms.ops.bdh.gate_decode.plain import probe_neurons
 
         settings, self._layer = model.settings, layer
-        is_clocked = settings.has("clocked_slow_memory", layer)
+        is_clocked = "clocked_slow_memory" in settings.variants_of(layer)
         self._tokens_a_position = settings.clocked_slow_memory.chunk_tokens if is_clocked else 1
         hooks.callback(block.memory.register_forward_pre_hook(self._see_positions).remove)
         probe_neurons(block, self._see_neurons)

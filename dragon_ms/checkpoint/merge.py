@@ -4,7 +4,6 @@ A layer sums over neurons twice, in the memory's read and in the decoder. The jo
 sums become means over the models, which is why a model merged with itself gives the same logits.
 """
 
-import math
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -17,14 +16,14 @@ from dragon_ms.checkpoint.records import Ancestor
 from dragon_ms.checkpoint.stored_model import StoredModel, tokenizer_of
 from dragon_ms.checkpoint.tensors import LazyTensor, TensorInfo, stored_whole
 from dragon_ms.config import BDHSettings
+from dragon_ms.config.model.draws import firing_thresholds
+from dragon_ms.config.model.specs import WeightSpec
 from dragon_ms.errors import CheckpointError
-from dragon_ms.model.draws import firing_thresholds
 from dragon_ms.model.weights import weight_specs
 
 # They shaped the training, and say nothing about what the weights compute. The first model's values are kept.
 _FREE_KEYS = ("latent_total", "seq_length", "dropout", "compute_dtype", "initialization.")
 _KEYS_OF_LIMITS = ("relu_threshold", "y_neuron_recurrence.state_rms_cap")
-_SCALE_FREE_NORMS = ("layer_norm", "rms_norm")
 
 
 class _Limits(NamedTuple):
@@ -41,22 +40,12 @@ class _Member(NamedTuple):
     """Of all the neurons. Weighting by it makes a merge of merges equal to one merge of all."""
 
     @property
-    def x_scale(self) -> float:
-        """Linear attention's read is quadratic in x. The other memories' reads do not grow with the neurons."""
-        settings = bdh_settings(self.model)
-        is_quadratic = _is_linear_attention(settings) and settings.rotary_embedding != "pope"
-        return math.sqrt(self.share) if is_quadratic else 1.0
-
-    @property
     def limits(self) -> _Limits:
         settings = bdh_settings(self.model)
         (x, gate), recurrence = firing_thresholds(settings), settings.y_neuron_recurrence
         cap = recurrence.state_rms_cap if recurrence.enabled else None
-        return _Limits(x * self.x_scale, gate, (cap or 0) * self.x_scale)
-
-    def neurons(self, name: str) -> np.ndarray:
-        scale = {"encoder": self.x_scale, "decoder": self.share / self.x_scale}.get(name, 1.0)
-        return self.model.read(name) * np.float32(scale)
+        scale = settings.memory.x_scale(settings, self.share)
+        return _Limits(x * scale, gate, (cap or 0) * scale)
 
 
 def merge_models(models: Sequence[StoredModel], path: Path, *, allow_unrelated: bool = False) -> StoredModel:
@@ -71,7 +60,7 @@ def merge_models(models: Sequence[StoredModel], path: Path, *, allow_unrelated: 
     settings = _with_limits(bdh_settings(models[0]), members[0].limits)
     settings = settings.replace(latent_total=neurons, mlp_internal_dim_multiplier=None)
     tensors = {
-        name: LazyTensor(TensorInfo(spec.shape, "float32"), partial(_join, members, name, spec.axes.find("n")))
+        name: LazyTensor(TensorInfo(spec.shape, "float32"), partial(_join, members, name, spec))
         for name, spec in weight_specs(settings).items()
     }
     merged = StoredModel(path, settings, stored_whole(path, tensors), models[0].tokenizer_dir, recorded_lineage=lineage)
@@ -87,14 +76,11 @@ def bdh_settings(model: StoredModel) -> BDHSettings:
     return settings
 
 
-def _join(members: Sequence[_Member], name: str, neuron_axis: int) -> np.ndarray:
-    if neuron_axis >= 0:
-        return np.concatenate([member.neurons(name) for member in members], neuron_axis)
+def _join(members: Sequence[_Member], name: str, spec: WeightSpec) -> np.ndarray:
+    if "n" in spec.axes:
+        parts = [member.model.read(name) * np.float32(spec.merge_scale(member.share)) for member in members]
+        return np.concatenate(parts, spec.axes.index("n"))
     return np.sum([member.model.read(name) * member.share for member in members], 0, np.float64).astype(np.float32)
-
-
-def _is_linear_attention(settings: BDHSettings) -> bool:
-    return settings.sequence_kernel.memory_system == "linear_attention"
 
 
 def _with_limits(settings: BDHSettings, limits: _Limits) -> BDHSettings:
@@ -109,13 +95,12 @@ def _with_limits(settings: BDHSettings, limits: _Limits) -> BDHSettings:
 
 
 def _check_mergeable(model: StoredModel) -> None:
-    settings, obstacle = bdh_settings(model), None
-    norm = settings.normalization.kind
-    if settings.latent_fanout_schedule:
-        obstacle = "under latent_fanout_schedule the early layers would use the first model's neurons only"
-    elif _is_linear_attention(settings) and settings.rotary_embedding == "pope" and norm not in _SCALE_FREE_NORMS:
-        obstacle = f"under pope the memory's read grows with the neurons, and the norm {norm} does not undo that"
-    if obstacle:
+    settings = bdh_settings(model)
+    obstacles = [
+        *(variant.merge_obstacle() for variant in settings.variants.values()),
+        settings.memory.merge_obstacle(settings),
+    ]
+    if obstacle := next(filter(None, obstacles), None):
         raise CheckpointError(f"{model.path} cannot be merged: {obstacle}.")
 
 

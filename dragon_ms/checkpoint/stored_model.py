@@ -36,7 +36,7 @@ from dragon_ms.errors import CheckpointError, ConfigError, DataError
 from dragon_ms.files import expand_home
 from dragon_ms.files.durable import new_output
 from dragon_ms.files.kinds import not_a_model
-from dragon_ms.model.bdh.low_bit.packed_weight import PackedWeight
+from dragon_ms.model.bdh.low_bit.formats import PackedWeight
 from dragon_ms.model.weights import check_fit, weight_specs
 from dragon_ms.run_folder.paths import TOKENIZER_FOLDER
 

@@ -128,7 +128,7 @@ TRANSFORMER = Dialect(
         "position_embedding_type": Refused("positions other than RoPE", ("rope",)),
     }
 )
-SEQUENCE_KERNEL = Dialect(aliases={"family": "memory_system"})
+SEQUENCE_KERNEL = Dialect(aliases={"family": "memory_system", "type": "memory_system"})
 MAMBA = Dialect(
     inert=("use_fast_path",),
     refused={

@@ -11,8 +11,9 @@ from dragon_ms.config.data import DatasetSettings
 from dragon_ms.config.generation import GenerationSettings
 from dragon_ms.config.loader.errors import validate
 from dragon_ms.config.loader.section import Count, Natural, OptionalCount, OptionalPath, Section, Seed, Text, UserPath
+from dragon_ms.config.model import ModelSection
 from dragon_ms.config.model.architecture import Architecture
-from dragon_ms.config.model.bdh import ModelSection, SequenceKernel
+from dragon_ms.config.model.core import CoreSettings, SequenceKernel
 from dragon_ms.config.parallel import ParallelConfig, ParallelSettings, RecomputeConfig
 from dragon_ms.config.registry import Chosen
 from dragon_ms.config.tokenizer import TokenizerSettings
@@ -119,9 +120,13 @@ class Config(Section, dialect=dialects.TOP_LEVEL):
     @property
     def sequence_kernel_override(self) -> SequenceKernel | None:
         """`training.sequence_kernel_override`. Unset on a GPU, short calls of linear attention are one chunk."""
-        suits_gpu = self.model_settings.has_default_memory and self.kernel_block_size <= _GPU_ONE_CHUNK
+        model = self.model_settings
+        has_default_memory = (
+            isinstance(model, CoreSettings) and model.sequence_kernel.as_written() == "linear_attention"
+        )
+        suits_gpu = has_default_memory and self.kernel_block_size <= _GPU_ONE_CHUNK
         if not self.training.sequence_kernel_override and self.context.device_target == "GPU" and suits_gpu:
-            return SequenceKernel(executor="dense_score_short_context")
+            return SequenceKernel.model_validate({"executor": "dense_score_short_context"})
         return self.training.sequence_kernel_override
 
     @property

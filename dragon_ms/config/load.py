@@ -12,8 +12,8 @@ from dragon_ms.config.job import Config
 from dragon_ms.config.loader.errors import validate
 from dragon_ms.config.loader.yaml_file import Document, to_yaml
 from dragon_ms.config.merge import Overrides, apply_overrides, read_with_bases, split_overrides
+from dragon_ms.config.model import architecture_of
 from dragon_ms.config.model.architecture import Architecture
-from dragon_ms.config.model.bdh import architecture_of
 from dragon_ms.config.notice import keys_without_effect
 from dragon_ms.config.registry import import_parts, is_for_mindformers
 from dragon_ms.errors import ConfigError

@@ -13,8 +13,9 @@ from pydantic.fields import FieldInfo
 from dragon_ms.config.job import Config
 from dragon_ms.config.loader.errors import KeyPath, all_sections, own_names
 from dragon_ms.config.loader.yaml_file import Document, parse_yaml, read_yaml
+from dragon_ms.config.model import architecture_of
 from dragon_ms.config.model.architecture import Architecture
-from dragon_ms.config.model.bdh import BDHSettings, architecture_of
+from dragon_ms.config.model.bdh import BDHSettings
 from dragon_ms.config.registry import users_parts
 from dragon_ms.errors import ConfigError
 from dragon_ms.files import expand_home

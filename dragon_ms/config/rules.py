@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from pydantic import ValidationError
 
 from dragon_ms.config.loader.section import BadKey
-from dragon_ms.config.model import combinations
+from dragon_ms.config.model.architecture import Usage
 
 if TYPE_CHECKING:
     from dragon_ms.config.job import Config
@@ -19,10 +19,35 @@ Problems = Iterator[tuple[str, str]]
 def check_job(config: "Config") -> None:
     for key, problem in chain(_start_problems(config), _run_problems(config)):
         raise BadKey(key, problem)
-    config.model_settings.check_job(config)
-    for key, problem in _training_problems(config):
+    config.model_settings.check_job(_usage(config))
+    for key, problem in chain(_training_problems(config), _cache_problems(config)):
         raise BadKey(key, problem)
-    combinations.check_job(config)
+
+
+def _usage(config: "Config") -> Usage:
+    training, mesh, mode = config.training, config.parallel_config, config.parallel.parallel_mode
+    ways = {key: getattr(mesh, key) for key in ("model_parallel", "context_parallel", "pipeline_stage")}
+    ways["semi_auto_parallel"] = mesh.data_parallel if mode == "semi_auto_parallel" else 1
+    carrying_key = "tbptt_chunk_size" if training.tbptt_chunk_size else "tbptt_persist_across_steps"
+    return Usage(
+        device_target=config.context.device_target,
+        layouts=frozenset(key for key in ways if config.use_parallel and ways[key] > 1),
+        is_partitioned=config.use_parallel and mode != "data_parallel",
+        carrying_key=carrying_key if training.carries_state else None,
+        overrides_memory=training.sequence_kernel_override is not None,
+        replaces_neurons=training.continual_backprop.enabled,
+    )
+
+
+def _cache_problems(config: "Config") -> Problems:
+    pipeline = config.parallel.pipeline_config
+    caches, connector = pipeline.communication == "block_residual_cache", "block_attention_residual"
+    if pipeline.cache.enabled and not caches:
+        yield "parallel.pipeline_config.cache.enabled", "needs communication: block_residual_cache"
+    has_blocks = getattr(config.model_settings, "residual_connector", None) == connector
+    if caches and config.parallel_config.pipeline_stage > 1 and not has_blocks:
+        problem = f"is block_residual_cache, which needs the model's residual_connector to be {connector}"
+        yield "parallel.pipeline_config.communication", problem
 
 
 def _start_problems(config: "Config") -> Problems:
@@ -80,9 +105,6 @@ def _training_problems(config: "Config") -> Problems:
 
 
 def _replacement_problems(config: "Config", sliced: bool) -> Iterator[str]:
-    for variant in config.model_settings.variants:
-        if variant in ("y_neuron_recurrence", "rollout_fast_steps_per_slow_step", "quant"):
-            yield f"cannot measure the neurons' activity under {variant}"
     if config.training.continual_backprop.lr_coupling != "none" and not config.lr_schedule.peak:
         yield f"follows the rate's share of its peak; give {config.lr_schedule.type} an attribute learning_rate"
     if config.optimizer.type == "Muon":

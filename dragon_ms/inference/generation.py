@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from dragon_ms.checkpoint import StoredModel, open_model
-from dragon_ms.config import Architecture, BDHSettings
+from dragon_ms.config import Architecture
 from dragon_ms.config.generation import ContextStrategy, GenerationSettings
 from dragon_ms.config.loader.errors import validate
 from dragon_ms.config.registry import import_parts
@@ -19,7 +19,6 @@ from dragon_ms.errors import DataError, DragonError
 from dragon_ms.inference.decoding import Window, continue_rows
 from dragon_ms.inference.loading import instantiate, tokenizer_of
 from dragon_ms.inference.sampling import Sampler
-from dragon_ms.model.bdh.memories.linear_attention_spec import operator_spec
 
 if TYPE_CHECKING:
     from dragon_ms.model.language_model import LanguageModel
@@ -60,20 +59,12 @@ def show_texts(texts: Sequence[str]) -> None:
 def choose_window(strategy: ContextStrategy, model: Architecture, stream_length: int | None = None) -> Window | None:
     """Past the length that it was trained on, a model loses its way unless it forgets by itself."""
     trained_length = stream_length or model.seq_length
-    if strategy.type == "infinite" or (strategy.type == "auto" and _forgets_within(model, trained_length)):
+    if strategy.type == "infinite" or (strategy.type == "auto" and model.forgets_within(trained_length)):
         return None
     if strategy.type == "sliding":
         return Window(strategy.window or model.seq_length)
     size = strategy.window or trained_length
     return Window(size, stride=max(size // 2, 1))
-
-
-def _forgets_within(model: Architecture, tokens: int) -> bool:
-    if not isinstance(model, BDHSettings):
-        return False
-    if model.sequence_kernel.memory_system != "linear_attention":
-        return True  # the others learn their rates of decay
-    return max(operator_spec(model).log_decay) * tokens <= -1
 
 
 class Generator:

@@ -8,6 +8,7 @@ from dragon_ms import model, runtime
 from dragon_ms.checkpoint import StoredModel, open_model
 from dragon_ms.checkpoint.stored_model import tokenizer_of as tokenizer_of
 from dragon_ms.config import Architecture, BDHSettings, parse_model_settings
+from dragon_ms.config.registry import import_parts
 from dragon_ms.data.tokenizers.simple import BYTES
 from dragon_ms.model.capacity import check_model_fits
 from dragon_ms.model.weights import read_under
@@ -16,8 +17,12 @@ if TYPE_CHECKING:
     from dragon_ms.model.language_model import LanguageModel
 
 
-def build_model(settings: Mapping[str, Any] | Architecture, seed: int = 0) -> "LanguageModel":
+def build_model(
+    settings: Mapping[str, Any] | Architecture, seed: int = 0, *, register_path: str | Path | None = None
+) -> "LanguageModel":
     """A model with fresh weights, from a `model_config` mapping. Without `vocab_size` it has the 256 bytes."""
+    if register_path:
+        import_parts(register_path)
     parsed = parse_model_settings(settings)
     parsed = parsed.replace(vocab_size=parsed.vocab_size or BYTES)
     check_model_fits(parsed)
@@ -25,8 +30,13 @@ def build_model(settings: Mapping[str, Any] | Architecture, seed: int = 0) -> "L
     return model.build_model(parsed, seed)
 
 
-def load(path: str | Path, **changes: Any) -> "LanguageModel":
-    """A trained model in evaluation mode. `changes` replace `model_config` keys, such as `fused_kernels=False`."""
+def load(path: str | Path, *, register_path: str | Path | None = None, **changes: Any) -> "LanguageModel":
+    """A trained model in evaluation mode. `changes` replace `model_config` keys, such as `fused_kernels=False`.
+
+    A model with a memory of the user's needs that folder as `register_path`: a model never names code to import.
+    """
+    if register_path:
+        import_parts(register_path)
     stored = open_model(path)
     return instantiate(stored, parse_model_settings(stored.settings.to_mapping() | changes))
 
@@ -39,7 +49,7 @@ def instantiate(stored: StoredModel, settings: Architecture | None = None) -> "L
     read = read_under(settings, stored.settings, stored.read)
     same_formats = not any(key.startswith("quant.") for key in settings.differences(stored.settings))
     if stored.packed and same_formats and isinstance(settings, BDHSettings):
-        from dragon_ms.model.bdh.low_bit.packed_model import PackedBDH
+        from dragon_ms.model.bdh.packed_model import PackedBDH
 
         unpacked = {name: read(name) for name in stored.tensors if name not in stored.packed}
         return PackedBDH(settings, unpacked, stored.packed)

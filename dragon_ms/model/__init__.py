@@ -1,15 +1,24 @@
-"""BDH and its baseline. Their declarations (`weights`, `state`, `init`, `flops`) import no framework; the Cells do."""
+"""The Cells of what `config/model/` declares. `weights`, `state` and `capacity` import no framework."""
 
 from collections.abc import Sequence
+from functools import cache
+from importlib import import_module
+from pkgutil import walk_packages
 from typing import TYPE_CHECKING
 
 from dragon_ms.config.model.architecture import Architecture
-from dragon_ms.config.model.bdh import BDHSettings
-from dragon_ms.config.model.transformer import TransformerSettings
+from dragon_ms.model.weights import initial_weights
 
 if TYPE_CHECKING:
     from dragon_ms.model.language_model import LanguageModel
     from dragon_ms.ops.backends import Backend
+
+
+@cache
+def import_cells() -> None:
+    """Imports every module here, so that each Cell attaches itself to its declaration and no list can miss one."""
+    for module in walk_packages(__path__, f"{__name__}."):
+        import_module(module.name)
 
 
 def new_model(
@@ -18,21 +27,13 @@ def new_model(
     backend: "Backend | None" = None,
     whole_history: bool = False,
 ) -> "LanguageModel":
-    """The Cell of these settings' architecture, without weights. `BDH` describes the arguments."""
-    if isinstance(settings, TransformerSettings):
-        from dragon_ms.model.transformer.transformer import Transformer
-
-        return Transformer(settings, stage_of_layer, backend)
-    from dragon_ms.model.bdh.model import BDH
-
-    assert isinstance(settings, BDHSettings)
-    return BDH(settings, stage_of_layer, backend, whole_history)
+    """The Cell of these settings' architecture, without weights. `LanguageModel` describes the arguments."""
+    import_cells()
+    return settings.cell(settings, stage_of_layer, backend, whole_history)
 
 
 def build_model(settings: Architecture, seed: int = 0) -> "LanguageModel":
     """A model with fresh weights, in evaluation mode."""
-    from dragon_ms.model.init import initial_weights
-
     model = new_model(settings)
     model.load_weights(initial_weights(settings, seed))
     return model

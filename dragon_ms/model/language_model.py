@@ -1,6 +1,6 @@
 """What every architecture's Cell offers to training and to generation."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict
 
 import mindspore as ms
@@ -11,11 +11,9 @@ from mindspore.nn.utils import no_init_parameters
 from numpy.typing import NDArray
 
 from dragon_ms.config.model.architecture import Architecture
+from dragon_ms.config.model.specs import WeightSpec
 from dragon_ms.errors import DragonError
-from dragon_ms.model.bdh.memories.base import LayerState
-from dragon_ms.model.declarations import WeightSpec
-from dragon_ms.model.state import State, check_state, layer_state_specs
-from dragon_ms.model.stepper import GraphStepper, Stepper
+from dragon_ms.model.state import GraphStepper, LayerState, State, Stepper, check_state, layer_state_specs
 from dragon_ms.model.weights import check_fit, weight_specs
 from dragon_ms.ops.backends import Backend, new_backend
 from dragon_ms.ops.common import CrossEntropySpec
@@ -68,17 +66,17 @@ class LanguageModel(nn.Cell):
     """`logits, state = model(input_ids, state)`. The weights hold no memory until they are loaded.
 
     A subclass builds `embedding`, `blocks`, `head` and `stage_weights`, the first of which holds every weight.
+    `stage_of_layer` lays it out for a pipeline, and `whole_history` makes a layer pass on all that the earlier ones
+    have added to the stream, also what no later one reads.
     """
 
-    head_weights: tuple[str, ...] = ("lm_head",)
-    shared_weights: tuple[str, ...] = ()  # of which each pipeline stage has a copy
     reports_density = False  # whether `hidden` passes on the layers' shares of firing neurons
     has_connector = False  # whether layers pass on more than one plain stream
-    connector_weights: tuple[str, ...] = ()
     stage_weights: dict[int, dict[str, Parameter]]
 
-    def __init__(self, settings: Architecture, backend: Backend | None) -> None:
+    def __init__(self, settings: Architecture, stage_of_layer: Sequence[int] | None, backend: Backend | None) -> None:
         super().__init__(auto_prefix=False)
+        self.stage_of_layer = tuple(stage_of_layer or [0] * settings.n_layer)
         self.settings, self.backend = settings, backend or new_backend(settings.fused_kernels)
         self.state_specs = layer_state_specs(settings)
         self.state_shapes = tuple(
@@ -96,15 +94,14 @@ class LanguageModel(nn.Cell):
         return self.stage_weights[0]
 
     def weights_of_stage(self, stage: int) -> dict[str, Parameter]:
-        """Those of a pipeline stage's layers, with the embedding's and the head's."""
-        return self.weights() | self.stage_weights[stage]
-
-    def stream_axes(self, border: int) -> str:
-        """The logical axes of what the layer of this index receives, or the head after the last."""
-        return "bs_"
+        """Those that a pipeline stage holds."""
+        homes: dict[str | int, int] = {"embedding": 0, "head": max(self.stage_of_layer)}
+        homes.update(enumerate(self.stage_of_layer))
+        weights, specs = self.weights() | self.stage_weights.get(stage, {}), weight_specs(self.settings)
+        return {name: weights[name] for name, spec in specs.items() if spec.is_shared or homes[spec.placement] == stage}
 
     def packing(self, border: int) -> tuple[nn.Cell, nn.Cell] | None:
-        """If that layer receives several tensors: the Cells that join them into one, and that part them again."""
+        """If this layer receives several tensors: the Cells that join them into one, and that part them again."""
         return None
 
     def load_weights(self, arrays: Mapping[str, NDArray[Any]]) -> None:

@@ -1,49 +1,45 @@
-"""What a model carries from one call to the next."""
+"""What a model carries from one call to the next, and decoding from it one token at a time."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import replace
-from functools import singledispatch
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
 
 from dragon_ms.config.model.architecture import Architecture
-from dragon_ms.config.model.bdh import BDHSettings
+from dragon_ms.config.model.specs import StateSpec
 from dragon_ms.errors import DragonError
-from dragon_ms.model.bdh.low_bit.rho_spec import stored_specs
-from dragon_ms.model.bdh.memories import declaration_of
-from dragon_ms.model.bdh.variants import spec as variants
-from dragon_ms.model.declarations import StateSpec
-from dragon_ms.model.transformer import spec as transformer
+
+LayerState = tuple[Any, ...]  # Tensors, in the order of their specs
 
 
 class State(NamedTuple):
     position: Any  # int32 Tensor [B]: the tokens that each row has read
-    layers: tuple[tuple[Any, ...], ...]  # each layer's Tensors, in the order of `layer_state_specs`
+    layers: tuple[LayerState, ...]
 
 
-def state_specs(settings: BDHSettings) -> tuple[StateSpec, ...]:
-    """The tensors that the sequence memory computes with."""
-    return declaration_of(settings).state(settings)
-
-
-def block_state_specs(settings: BDHSettings, layer: int) -> tuple[StateSpec, ...]:
-    """The sequence memory's tensors as a layer stores them."""
-    stored = stored_specs(settings.rho, state_specs(settings.of_layer(layer)))
-    return tuple(replace(spec, views=settings.views(layer)) for spec in stored)
-
-
-@singledispatch
-def layer_state_specs(settings: Any) -> tuple[tuple[StateSpec, ...], ...]:
-    """Each layer's tensors: the sequence memory's, then those of the extra memories."""
-    return tuple(block_state_specs(settings, i) + variants.state(settings, i) for i in range(settings.n_layer))
-
-
-layer_state_specs.register(transformer.state)
+def layer_state_specs(settings: Architecture) -> tuple[tuple[StateSpec, ...], ...]:
+    return tuple(map(settings.layer_state, range(settings.n_layer)))
 
 
 def named_state_specs(settings: Architecture) -> dict[str, StateSpec]:
     """The same in one flat sequence, by their names in a checkpoint."""
     return {f"state.{i}.{spec.name}": spec for i, specs in enumerate(layer_state_specs(settings)) for spec in specs}
+
+
+def state_layout(settings: Architecture) -> dict[str, Any]:
+    """The same for a run's manifest."""
+
+    def tensor(spec: StateSpec) -> dict[str, Any]:
+        axes = {spec.row_axis: None, **spec.sizes}
+        return {"name": spec.name, "axes": [{"name": name, "size": size} for name, size in axes.items()]}
+
+    layers = [
+        {"layer_index": index, **settings.layer_manifest(index), "tensors": [*map(tensor, specs)]}
+        for index, specs in enumerate(layer_state_specs(settings))
+    ]
+    return {"state_family": f"{settings.model_type}_model_state", "position_tracked": True, "layers": layers}
 
 
 def check_state(all_specs: Sequence[Sequence[StateSpec]], state: Sequence[Any], batch: int | None = None) -> None:
@@ -70,3 +66,20 @@ def check_state(all_specs: Sequence[Sequence[StateSpec]], state: Sequence[Any], 
                 )
             if str(tensor.dtype).lower() != spec.dtype:
                 raise DragonError(f"The state's {spec.name} in layer {index} is {tensor.dtype}, not {spec.dtype}.")
+
+
+class Stepper(Protocol):
+    def step(self, token_ids: NDArray[Any]) -> NDArray[np.float32]:
+        """Read one token a row, [B], and give the logits of the next, [B, V]."""
+        ...
+
+
+class GraphStepper:
+    """Runs the model's own graph on windows of one token."""
+
+    def __init__(self, model: Callable[..., Any], state: State) -> None:
+        self.model, self.state = model, state
+
+    def step(self, token_ids: NDArray[Any]) -> NDArray[np.float32]:
+        logits, self.state = self.model(np.asarray(token_ids)[:, None], self.state)
+        return logits.asnumpy()[:, 0]

@@ -12,9 +12,8 @@ from mindspore import Tensor, nn, ops
 from mindspore.ops.auto_generate import SumExt
 
 from dragon_ms.config import BDHSettings
-from dragon_ms.model.bdh.memories.base import LayerState
-from dragon_ms.model.declarations import StateSpec
-from dragon_ms.model.state import state_specs
+from dragon_ms.config.model.specs import StateSpec
+from dragon_ms.model.state import LayerState
 from dragon_ms.ops.core.axes import over
 from dragon_ms.parallel.layout import Layout
 from dragon_ms.parallel.sharding import Mesh
@@ -98,8 +97,8 @@ class SegmentedMemory(nn.Cell):
 
     def __init__(self, memory: nn.Cell, settings: BDHSettings, layout: Layout) -> None:
         super().__init__(auto_prefix=False)
-        self.memory, specs = memory, state_specs(settings)
-        log_decay = getattr(memory, "log_decay", None)
+        self.memory, specs = memory, settings.memory.state(settings)
+        log_decay = settings.memory.log_decay(settings)
         self.rounds = 1 if log_decay else layout.context - 1
         self.decay_links = DecayLinks(log_decay, settings.seq_length, layout) if log_decay else None
         self.next_only = Tensor(np.eye(layout.context, k=-1)[None], ms.float32)

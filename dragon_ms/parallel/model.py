@@ -10,9 +10,9 @@ from mindspore import Parameter, ParameterTuple, Tensor, nn, ops
 from mindspore.common.initializer import initializer
 
 from dragon_ms.config import Architecture
+from dragon_ms.config.model.specs import StateSpec
 from dragon_ms.config.parallel import PipelineConfig
 from dragon_ms.model import new_model
-from dragon_ms.model.declarations import StateSpec
 from dragon_ms.model.language_model import LanguageModel
 from dragon_ms.model.loss import LanguageLoss
 from dragon_ms.ops.backends import Backend

@@ -7,6 +7,7 @@ from mindspore import Parameter, Tensor, nn, ops
 from dragon_ms.config.parallel import PipelineConfig
 from dragon_ms.model.language_model import LanguageModel, TokenMetadata
 from dragon_ms.model.loss import LanguageLoss
+from dragon_ms.model.weights import weight_specs
 from dragon_ms.ops.core.axes import over
 from dragon_ms.parallel.layout import Layout
 from dragon_ms.parallel.partition import Partition
@@ -17,7 +18,7 @@ _HALF_TYPES = {"bf16": ms.bfloat16, "f16": ms.float16}
 def assign_stages(model: LanguageModel, partition: Partition, config: PipelineConfig) -> None:
     """Marks each Cell of the forward pass with its stage. Unless z is plain float32, chunks replace the layers."""
     stages = partition.stage_of_layer
-    if model.has_connector or config.cache.transport_dtype in _HALF_TYPES:
+    if model.has_connector or _weights_of_some_layers(model) or config.cache.transport_dtype in _HALF_TYPES:
         stages = [stages[layers.start] for layers in partition.chunks]
         chunks = [
             LayerChunk(model, layers, stage, config) for layers, stage in zip(partition.chunks, stages, strict=True)
@@ -56,10 +57,10 @@ class LayerChunk(nn.Cell):
         self.layers = nn.CellList([model.blocks[layer] for layer in layers], auto_prefix=False)
         _, self.unpack = model.packing(layers.start) or (None, None)
         self.pack, _ = model.packing(layers.stop) or (None, None)
-        received, sent = model.stream_axes(layers.start), model.stream_axes(layers.stop)
+        received, sent = model.settings.stream_axes(layers.start), model.settings.stream_axes(layers.stop)
         self.widen, self.narrow = over(ops.Cast(), received), over(ops.Cast(), sent)
         self.dtype = ms.float32 if is_last else _HALF_TYPES.get(config.cache.transport_dtype, ms.float32)
-        weights = [model.stage_weights[stage][name] for name in model.connector_weights]
+        weights = [model.stage_weights[stage][name] for name in _weights_of_some_layers(model)]
         self.dependencies = nn.CellList([DependOn(weight, received) for weight in weights], auto_prefix=False)
 
     def construct(self, message: Tensor, state: None, tokens: TokenMetadata) -> tuple[Tensor, None, None]:
@@ -117,3 +118,7 @@ class Pipeline(nn.PipelineCell):
     def __init__(self, loss: nn.Cell, layout: Layout) -> None:
         super().__init__(loss, layout.micro_batches)
         self.micro_inputs = nn.CellList([_MicroBatch(layout) for _ in range(layout.micro_batches)])
+
+
+def _weights_of_some_layers(model: LanguageModel) -> list[str]:
+    return [name for name, spec in weight_specs(model.settings).items() if spec.placement == "some_layers"]

@@ -21,7 +21,6 @@ from dragon_ms.config import Config, parse_config
 from dragon_ms.config.training.run import ContextSettings
 from dragon_ms.errors import ConfigError
 from dragon_ms.model.capacity import machine_bytes
-from dragon_ms.model.miniature import miniature
 from dragon_ms.parallel.cpu_cluster.processes import rank_tasks, run_together
 from dragon_ms.parallel.job import is_partitioned
 from dragon_ms.parallel.layout import Layout
@@ -75,7 +74,7 @@ def shrink(config: Config, steps: int) -> Config:
     layout, job = Layout.from_config(config), config.to_mapping(stated_only=True)
     chunked = config.training.tbptt_chunk_size is not None
     length = _TOKENS * layout.context * (layout.model if layout.sequence else 1)
-    model = miniature(config.model_settings, layout.model, layout.stage_size)
+    model = config.model_settings.miniature(layout.model, layout.stage_size)
     small = {key: job[key] for key in _KEPT if key in job} | {
         "model": {"model_config": model | {"seq_length": length * (1 + chunked)}},
         "train_dataset": {"data_loader": {"type": "MockDataLoader"}},

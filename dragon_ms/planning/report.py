@@ -10,7 +10,6 @@ from rich.table import Table
 from rich.text import Text
 
 from dragon_ms.config import Config
-from dragon_ms.model.flops import training_flops_per_token
 from dragon_ms.model.weights import parameter_count, weight_specs
 from dragon_ms.planning.job_plan import Plan, make_plan
 from dragon_ms.planning.stage import StagePlan
@@ -37,7 +36,7 @@ def as_json(plan: Plan) -> dict[str, Any]:
         "ranks": layout.size,
         "parameters": parameter_count(settings),
         "tokens_per_step": config.global_batch_size * settings.seq_length,
-        "flops_per_token": training_flops_per_token(settings, config.kernel_block_size),
+        "flops_per_token": settings.training_flops_per_token(config.kernel_block_size),
         "bubble": layout.partition.bubble(layout.micro_batches),
         "max_device_bytes": plan.room_bytes,
         "fits": plan.fits,

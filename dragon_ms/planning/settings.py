@@ -37,7 +37,7 @@ def without_data(config: Config) -> Config:
     if config.load_checkpoint and config.load_checkpoint.exists() and (parent := open_parent(config)):
         config = parent.inherit(config)
     settings = config.model_settings.replace(vocab_size=config.model_settings.vocab_size or _vocabulary(config))
-    return config.with_model(settings.with_trigger(lambda text: [0]))  # which ids trigger changes no shape
+    return config.with_model(settings.with_token_ids(lambda text: [0]))  # which ids trigger changes no shape
 
 
 def device_if_present(config: Config) -> Device | None:

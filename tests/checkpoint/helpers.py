@@ -9,7 +9,7 @@ import numpy as np
 from dragon_ms.checkpoint import CheckpointStore
 from dragon_ms.config import parse_model_settings
 from dragon_ms.data import ByteTokenizer
-from dragon_ms.model.init import initial_weights
+from dragon_ms.model.weights import initial_weights
 
 SETTINGS = parse_model_settings(
     {"n_layer": 2, "n_embd": 8, "n_head": 2, "latent_total": 32, "vocab_size": 259, "rotary_embedding": "rope"}

@@ -4,10 +4,8 @@ import numpy as np
 import pytest
 
 from dragon_ms.errors import DragonError
-from dragon_ms.model.bdh.low_bit.formats import quantised_weights
-from dragon_ms.model.bdh.low_bit.packed_model import PackedBDH
-from dragon_ms.model.bdh.low_bit.packed_weight import PackedWeight
-from dragon_ms.model.bdh.low_bit.stepper import PackedStepper
+from dragon_ms.model.bdh.low_bit.formats import PackedWeight, quantised_weights
+from dragon_ms.model.bdh.packed_model import PackedBDH, PackedStepper
 from dragon_ms.native import instruction_sets
 from tests.low_bit.quantised_reference import example
 from tests.low_bit.setups import SETUPS, on_integers, quant

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from dragon_ms.model.bdh.low_bit.packed_weight import PackedWeight
+from dragon_ms.model.bdh.low_bit.formats import PackedWeight
 from dragon_ms.ops.low_bit.formats import pack, round_away, unpack
 from tests.low_bit.quantised_reference import quantised_weight
 

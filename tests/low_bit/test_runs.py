@@ -67,7 +67,7 @@ def test_a_run_learns_resumes_and_survives_its_packed_export(model, train, drago
 
 def test_generate_and_eval_run_from_the_packed_weights(tmp_path, dragon, monkeypatch):
     from dragon_ms.data import ByteTokenizer
-    from dragon_ms.model.bdh.low_bit.packed_weight import PackedWeight
+    from dragon_ms.model.bdh.low_bit.formats import PackedWeight
 
     keys = quant() | {"vocab_size": 256, "n_layer": 1, "seq_length": 16}
     packed = export_of(tmp_path / "packed", keys)

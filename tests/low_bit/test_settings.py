@@ -86,7 +86,7 @@ def test_the_manifests_bytes_are_those_of_the_real_tensors(monkeypatch):
     import mindspore as ms
 
     from dragon_ms.model import build_model
-    from dragon_ms.model.bdh.low_bit.packed_weight import PackedWeight
+    from dragon_ms.model.bdh.low_bit.formats import PackedWeight
     from dragon_ms.ops.low_bit.cpu import NativeFiring, NativeLowBitGateDecode
 
     sizes = {"n_layer": 2, "n_embd": 12, "n_head": 2, "latent_total": 96, "vocab_size": 8, "seq_length": 70}

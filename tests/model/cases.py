@@ -6,9 +6,9 @@ import numpy as np
 from dragon_ms import runtime
 from dragon_ms.config import parse_model_settings
 from dragon_ms.model.bdh.model import BDH
-from dragon_ms.model.init import initial_weights
 from dragon_ms.model.loss import LanguageLoss
 from dragon_ms.model.state import layer_state_specs
+from dragon_ms.model.weights import initial_weights
 from tests.model import reference
 
 VOCABULARY = 5  # so few that trigger tokens occur by chance

@@ -5,8 +5,8 @@ import numpy as np
 from mindspore import nn, ops
 
 from dragon_ms.config import parse_model_settings
-from dragon_ms.model.bdh.memories import cell_of, declaration_of
-from dragon_ms.model.init import initial_weight
+from dragon_ms.model import import_cells
+from dragon_ms.model.weights import initial_weight
 from dragon_ms.ops.backends import new_backend
 from dragon_ms.ops.bdh.encode import EncodeSpec
 from tests.ops.state_space.runs import tensors
@@ -31,9 +31,9 @@ def settings_of(memory, **mamba):
 
 def shaken_weights(settings):
     """The memory's weights, moved far enough from their first values that no two are alike."""
-    rng, names = np.random.default_rng(0), list(declaration_of(settings).weights(settings))
+    rng, names = np.random.default_rng(0), list(settings.memory.weights(settings))
     weights = {name: initial_weight(settings, name, seed=0) for name in names}
-    if not cell_of(settings).shared_read:
+    if not settings.memory.shared_read:
         weights["encoder"] = np.zeros((settings.n_head, settings.n_embd, settings.latent_per_head))
     return {name: (value + rng.normal(0, 0.2, value.shape)).astype(np.float32) for name, value in weights.items()}
 
@@ -46,7 +46,8 @@ class Harness(nn.Cell):
         parameters = {name: ms.Parameter(ms.Tensor(value), name) for name, value in weights.items()}
         backend = new_backend(fused_kernels=form == "native")
         self.weights, self.encoder = ms.ParameterTuple(parameters.values()), parameters.get("encoder")
-        self.memory = cell_of(settings)(settings, parameters, backend)
+        import_cells()
+        self.memory = settings.memory.cell(settings, parameters, backend)
         self.encode = backend.build(
             EncodeSpec(heads=settings.n_head, width=settings.n_embd, neurons=settings.latent_per_head)
         )

@@ -10,8 +10,8 @@ from safetensors.numpy import load_file
 from dragon_ms import runtime
 from dragon_ms.config import parse_model_settings
 from dragon_ms.model.bdh.model import BDH
-from dragon_ms.model.init import initial_weight
 from dragon_ms.model.loss import LanguageLoss
+from dragon_ms.model.weights import initial_weight
 
 GOLDEN = Path(__file__).parents[1] / "golden"
 EXPECTED = load_file(GOLDEN / "bdh_expected.safetensors")

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from dragon_ms.config import parse_model_settings
-from dragon_ms.model.draws import firing_thresholds
-from dragon_ms.model.init import initial_weight, initial_weights
+from dragon_ms.config.model.draws import firing_thresholds
+from dragon_ms.model.weights import initial_weight, initial_weights
 
 D, H, M, V, L = 64, 4, 4096, 3000, 4
 N = M // H

@@ -13,7 +13,6 @@ from hypothesis import strategies as st
 from safetensors.numpy import load_file
 
 from dragon_ms.config import parse_model_settings
-from dragon_ms.model.state import state_specs
 from dragon_ms.verify.operators.state_space_checks import Draws
 from tests.eager import eager_mode
 from tests.model import memory_equations
@@ -41,7 +40,7 @@ def harness(memory, form):
 def draw_call(settings, length, seed=0, rows=2):
     """u, resets, lengths and a first state."""
     draw = Draws(length, rows=rows, seed=seed)
-    state = [draw.positive(*spec.shape(rows)) for spec in state_specs(settings)]
+    state = [draw.positive(*spec.shape(rows)) for spec in settings.memory.state(settings)]
     return draw.normal(rows, length, settings.n_embd), *draw.flags(), *state
 
 

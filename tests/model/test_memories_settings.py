@@ -5,8 +5,7 @@ import pytest
 
 from dragon_ms.config import parse_model_settings
 from dragon_ms.errors import ConfigError
-from dragon_ms.model.bdh.memories import declaration_of
-from dragon_ms.model.init import initial_weight
+from dragon_ms.model.weights import initial_weight
 
 RWKV8, MAMBA1 = "rwkv8_state_space", "mamba1_selective_scan"
 MAMBA2, MAMBA3 = "mamba2_state_space_duality", "mamba3_state_space_duality"
@@ -35,13 +34,13 @@ def first_time_steps(settings, name):
 )
 def test_the_state_at_the_default_sizes(memory, shapes):
     settings = settings_of(memory)
-    assert {spec.name: spec.shape(1)[1:] for spec in declaration_of(settings).state(settings)} == shapes
+    assert {spec.name: spec.shape(1)[1:] for spec in settings.memory.state(settings)} == shapes
 
 
 @pytest.mark.parametrize("memory", [RWKV8, MAMBA1, MAMBA2, MAMBA3])
 def test_only_projections_and_the_convolution_decay(memory):
     settings = settings_of(memory)
-    for name, spec in declaration_of(settings).weights(settings).items():
+    for name, spec in settings.memory.weights(settings).items():
         assert spec.decays == (name.removeprefix("mamba.") in PROJECTIONS), name
 
 

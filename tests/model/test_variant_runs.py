@@ -8,7 +8,7 @@ import pytest
 import dragon_ms
 from dragon_ms.checkpoint import open_checkpoint
 from dragon_ms.config import parse_config
-from dragon_ms.model.init import initial_weights
+from dragon_ms.model.weights import initial_weights
 from dragon_ms.run_folder.metrics import read_metrics
 from tests.model.cases import TINY, VARIANTS, on
 from tests.tiers import rare, slow
@@ -49,7 +49,7 @@ def check_run(name, folder, dragon):
 
     assert dragon("convert", folder / "whole", folder / "export").status == 0
     trained, exported = (dragon_ms.load(folder / source) for source in ("whole", "export"))
-    assert exported.settings.variants == trained.settings.variants != ()
+    assert exported.settings.variants == trained.settings.variants != {}
     ids = np.array([list(b"3 and 1 m")])
     np.testing.assert_array_equal(exported(ids)[0].asnumpy(), trained(ids)[0].asnumpy())
     first = initial_weights(trained.settings, 0)

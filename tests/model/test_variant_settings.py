@@ -7,13 +7,8 @@ import numpy as np
 import pytest
 
 from dragon_ms.config import parse_config, parse_model_settings
-from dragon_ms.config.model.combinations import CONFLICTS
 from dragon_ms.errors import ConfigError
-from dragon_ms.model.bdh.connectors.history import History
-from dragon_ms.model.bdh.memories.linear_attention_spec import operator_spec
-from dragon_ms.model.flops import forward_flops_per_token
-from dragon_ms.model.manifest import state_layout
-from dragon_ms.model.state import layer_state_specs
+from dragon_ms.model.state import layer_state_specs, state_layout
 from dragon_ms.train.setup.manifest import build_manifest
 
 ON = {"enabled": True}
@@ -61,19 +56,20 @@ def test_a_tie_in_the_geometric_schedule_goes_down():
 
 
 def test_the_default_alibi_decays():
-    decays = np.exp(operator_spec(parse_model_settings({})).log_decay)
+    settings = parse_model_settings({})
+    decays = np.exp(settings.memory.log_decay(settings))
     np.testing.assert_allclose(decays, [0.3679, 0.4313, 0.4931, 0.5518], atol=5e-5)
 
 
 def test_the_candidates_of_the_worked_example():
-    history = History.of(parse_model_settings(BLOCKS).block_attention_residual)
+    history = parse_model_settings(BLOCKS).connector.history
     assert [list(span) for span in history.candidates(4)] == [[0, 1], [2], [3], [4]]
 
 
 def test_flops_count_how_often_each_block_runs():
     def layers(**keys):
         shape = {"n_layer": 2, "vocab_size": 1, "sequence_kernel": "rwkv8_state_space"}
-        return (forward_flops_per_token(parse_model_settings(shape | keys)) - 2 * 256) / (10 * 256 * 1024)
+        return (parse_model_settings(shape | keys).forward_flops_per_token() - 2 * 256) / (10 * 256 * 1024)
 
     assert layers() == 2
     assert layers(rollout_fast_steps=4) == 8
@@ -119,9 +115,9 @@ def test_a_trigger_text_needs_a_tokenizer_and_replaces_the_ids():
     settings = parse_model_settings({"summary_memory": ON | {"write_trigger_text": "ab"}})
     with pytest.raises(ConfigError, match="no tokenizer here"):
         layer_state_specs(settings)
-    encoded = settings.with_trigger(str.encode)
+    encoded = settings.with_token_ids(str.encode)
     assert encoded.summary_memory.write_trigger_token_ids == (97, 98)
-    assert encoded.with_trigger(lambda _: [7]).summary_memory.write_trigger_token_ids == (7,)
+    assert encoded.with_token_ids(lambda _: [7]).summary_memory.write_trigger_token_ids == (7,)
     assert encoded.differences(settings) == {}
 
 
@@ -148,7 +144,8 @@ def test_the_table_in_the_docs_shows_what_is_refused():
                     job(*arguments)
             else:
                 job(*arguments)
-    assert refused >= set(map(frozenset, CONFLICTS))
+    variants = [item for keys in FEATURES.values() for item in parse_model_settings(keys).variants.items()]
+    assert refused == {frozenset((key, other)) for key, variant in variants for other in variant.conflicts}
 
 
 def test_the_manifest_gives_each_layers_true_state():

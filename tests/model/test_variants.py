@@ -130,6 +130,6 @@ def test_a_stepper_continues_a_variant(eager):
 
 def test_tables_that_ask_for_nothing_leave_the_plain_layers(eager):
     model = BDH(cases.settings_of({"summary_memory": {"chunk_tokens": 2}, **connector("mhc")}))
-    assert model.settings.variants == ()
+    assert model.settings.variants == {}
     assert [(type(layer), layer.is_narrow) for layer in model.blocks] == [(Block, False)] * 2
     assert model.weights().keys() == BDH(cases.settings_of({})).weights().keys()

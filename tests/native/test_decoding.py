@@ -8,8 +8,7 @@ from dragon_ms.config import parse_model_settings
 from dragon_ms.errors import DragonError
 from dragon_ms.model.bdh.model import BDH
 from dragon_ms.model.bdh.native_stepper import NativeStepper, transposed
-from dragon_ms.model.init import initial_weight
-from dragon_ms.model.weights import weight_specs
+from dragon_ms.model.weights import initial_weight, weight_specs
 
 SHAPE = {"n_layer": 2, "n_embd": 37, "n_head": 2, "latent_total": 1184, "vocab_size": 50, "dropout": 0}
 PROMPT = 5

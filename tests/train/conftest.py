@@ -66,7 +66,7 @@ def train_in_a_fresh_process(folder, *flags):
 def shared_step():
     """`make_step`, but jobs that would compile the same graph share one step, set back to its beginning each time."""
     runtime.configure()
-    from dragon_ms.model.init import initial_weights
+    from dragon_ms.model.weights import initial_weights
     from dragon_ms.train.step.train_step import make_step
 
     steps = {}

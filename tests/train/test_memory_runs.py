@@ -9,9 +9,8 @@ import dragon_ms
 from dragon_ms.checkpoint import open_checkpoint
 from dragon_ms.errors import DragonError
 from dragon_ms.inference.scoring import LOSS_COLUMNS
-from dragon_ms.model.init import initial_weights
 from dragon_ms.model.loss import LanguageLoss
-from dragon_ms.model.state import state_specs
+from dragon_ms.model.weights import initial_weights
 from dragon_ms.ops.core.dropout import token_keys
 from dragon_ms.run_folder.metrics import read_metrics
 from tests.eager import eager_mode
@@ -48,7 +47,9 @@ def test_a_job_learns_resumes_and_exports(memory, job, train, dragon, assert_sam
         for name, weight in model.export_weights().items():
             np.testing.assert_array_equal(weight.ravel(), checkpoint.read(name).ravel())
             assert (weight.ravel() != first[name].ravel()).any(), name
-        assert all(checkpoint.read(f"state.0.{spec.name}").any() for spec in state_specs(model.settings))
+        assert all(
+            checkpoint.read(f"state.0.{spec.name}").any() for spec in model.settings.memory.state(model.settings)
+        )
 
         stepper = model.stepper(model(ids[:, :5])[1])
         stepped = np.stack([stepper.step(column) for column in ids[:, 5:].T], axis=1)
@@ -73,7 +74,7 @@ def test_dropout_acts_and_both_forms_drop_the_same_neurons(memory):
 def test_a_state_of_the_wrong_shape_is_refused_by_name(memory):
     model = dragon_ms.build_model({**MEMORIES[memory], "n_layer": 1, "n_embd": 10})
     position, (layer,) = model.initial_state(2)
-    for place, spec in enumerate(state_specs(model.settings)):
+    for place, spec in enumerate(model.settings.memory.state(model.settings)):
         wrong = (*layer[:place], np.zeros((*spec.shape(2)[:-1], 99), np.float32), *layer[place + 1 :])
         with pytest.raises(DragonError, match=rf"{spec.name} in layer 0 has shape \[.*99\]"):
             model(np.zeros((2, 3), np.int32), (position, (wrong,)))

@@ -8,8 +8,7 @@ import pytest
 
 from dragon_ms.config import parse_config, parse_model_settings
 from dragon_ms.errors import ConfigError
-from dragon_ms.model.init import initial_weight
-from dragon_ms.model.weights import read_under
+from dragon_ms.model.weights import initial_weight, read_under
 from dragon_ms.train.setup.new_run import check_new_run
 from dragon_ms.train.setup.parent_model import ParentModel
 

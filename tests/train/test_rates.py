@@ -5,7 +5,6 @@ import pytest
 from dragon_ms.config import dump_config, load_config, parse_config
 from dragon_ms.errors import ConfigError
 from dragon_ms.model.weights import weight_specs
-from dragon_ms.train.optim.modules import module_of
 from dragon_ms.train.optim.rates import rates_at
 from tests.train.tiny import tiny_config
 
@@ -48,10 +47,11 @@ def test_module_factors_follow_their_schedule_and_multiply_with_the_backbones():
     }
     config = parse_config({**FROM_WEIGHTS, "training": training})
 
-    factors = [rates_at(config, step, 11).factor("encoder_v") for step in (1, 2, 3, 4, 8, 10)]
+    factors = [rates_at(config, step, 11).factor("shared_lowrank_encoder") for step in (1, 2, 3, 4, 8, 10)]
     assert factors == pytest.approx([0.2, 2, 2, 2.4, 4, 4])  # 2.5 and 7.5 round up, to steps 3 and 8
     others = {"embed": 1, "lm_head": 1, "norm.gamma": 1, "decoder": 0.1, "mamba.a_log": 0.1}
-    assert {name: rates_at(config, 0, 11).factor(name) for name in others} == others
+    specs = config.model_settings.weights(vocabulary=8)
+    assert {name: rates_at(config, 0, 11).factor(specs[name].group) for name in others} == others
 
 
 @pytest.mark.parametrize(
@@ -65,7 +65,7 @@ def test_module_factors_follow_their_schedule_and_multiply_with_the_backbones():
 )
 def test_a_variants_weights_are_one_module(model, module):
     plain, varied = (weight_specs(tiny_config(vocab_size=8, **keys).model_settings) for keys in ({}, model))
-    assert {module_of(name) for name in varied.keys() - plain.keys()} == {module}
+    assert {varied[name].group for name in varied.keys() - plain.keys()} == {module}
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from dragon_ms.checkpoint import open_model
-from dragon_ms.model.init import initial_weights
+from dragon_ms.model.weights import initial_weights
 from tests.inference.test_evaluation import IDS, golden_nats
 from tests.model.test_golden import GOLDEN
 from tests.train.conftest import RUN, flags_of, interrupt_after, records

@@ -4,7 +4,7 @@ import numpy as np
 
 from dragon_ms import runtime
 from dragon_ms.config import parse_config
-from dragon_ms.model.init import initial_weights
+from dragon_ms.model.weights import initial_weights
 from dragon_ms.parallel import World
 
 MODEL = {"n_layer": 1, "n_embd": 16, "n_head": 2, "latent_total": 64, "seq_length": 16, "rotary_embedding": "rope"}

@@ -16,7 +16,7 @@ import dragon_ms
 from dragon_ms import runtime
 from dragon_ms.config import parse_config
 from dragon_ms.config.training.run import ContextSettings
-from dragon_ms.model.init import initial_weights
+from dragon_ms.model.weights import initial_weights
 from dragon_ms.ops.backends import Autotuning, new_backend
 from dragon_ms.ops.backends.ascend import runner, trial
 from dragon_ms.ops.backends.ascend.autotune import Autotuner

@@ -16,8 +16,7 @@ from dragon_ms.checkpoint.tensors import LazyTensor, TensorInfo
 from dragon_ms.config import Architecture, BDHSettings
 from dragon_ms.config.model.low_bit import WEIGHT_OF_TARGET
 from dragon_ms.errors import CheckpointError
-from dragon_ms.model.bdh.low_bit.formats import quantised_weights
-from dragon_ms.model.bdh.low_bit.packed_weight import PackedWeight
+from dragon_ms.model.bdh.low_bit.formats import PackedWeight, quantised_weights
 from dragon_ms.model.weights import weight_specs
 
 Encoding = Literal["int8", "ternary2", "binary1"]

@@ -17,7 +17,7 @@ from dragon_ms.config.loader.errors import validate
 from dragon_ms.errors import CheckpointError, ConfigError
 from dragon_ms.files.durable import new_output
 from dragon_ms.files.kinds import PYTORCH, SAFETENSORS, kind_of
-from dragon_ms.model.init import initial_weight
+from dragon_ms.model.weights import initial_weight
 
 PATHWAY_NAME = {
     "embed": "embed.weight",

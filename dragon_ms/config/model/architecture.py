@@ -1,22 +1,32 @@
-"""What the settings of every architecture have, and all that the trainer asks of them."""
+"""What every architecture declares: its settings, and all that the rest of the program asks of them."""
 
+from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, TypeVar
 
 from pydantic import Field
 
 from dragon_ms.config import dialects
 from dragon_ms.config.loader.section import Count, Section, flatten, spelled
-
-if TYPE_CHECKING:
-    from dragon_ms.config.job import Config
+from dragon_ms.config.model.specs import HasCell, StateSpec, WeightSpec
 
 ComputeDtype = Literal["float32", "bfloat16", "float16"]
 LayerCount = Annotated[Count, Field(le=4096)]  # layers are listed one by one before a model's size is known
 ArchitectureT = TypeVar("ArchitectureT", bound="Architecture")
 
 
-class Architecture(Section, dialect=dialects.ANY_ARCHITECTURE):
+class Usage(NamedTuple):
+    """What the rest of a job asks of its model."""
+
+    device_target: str
+    layouts: frozenset[str]  # the keys of `parallel_config` that split it, and `semi_auto_parallel` for replicas
+    is_partitioned: bool  # by MindSpore, as opposed to whole replicas
+    carrying_key: str | None  # the key of `training` that carries state between calls
+    overrides_memory: bool
+    replaces_neurons: bool
+
+
+class Architecture(HasCell, Section, dialect=dialects.ANY_ARCHITECTURE):
     """Everything that defines a model. A checkpoint and an export store it."""
 
     execution_keys: ClassVar[tuple[str, ...]] = ("fused_kernels", "offset", "pp_interleave_num")
@@ -45,62 +55,91 @@ class Architecture(Section, dialect=dialects.ANY_ARCHITECTURE):
     offset: int | tuple[int, ...] | tuple[tuple[int, ...], ...] = 0
     """Layers added to each pipeline stage's, or each chunk's, even share."""
 
-    @property
-    def variants(self) -> tuple[str, ...]:
-        """The keys that make this more than the plain model."""
-        return ()
+    @abstractmethod
+    def weights(self, vocabulary: int) -> dict[str, WeightSpec]:
+        """By their names in checkpoints and exports."""
+
+    @abstractmethod
+    def layer_state(self, layer: int) -> tuple[StateSpec, ...]:
+        """The tensors that a layer carries from one call to the next."""
+
+    @abstractmethod
+    def layer_flops(self, layer: int) -> int:
+        """Of the forward pass of one token of a sample, counted from the dense mathematics."""
 
     @property
+    @abstractmethod
     def inner_width(self) -> int:
         """The values that a layer makes of each token, at its widest."""
-        raise NotImplementedError
 
-    @property
-    def layers_read_tokens(self) -> bool:
-        """Whether a layer looks at the token ids, so that every stage of a pipeline needs them."""
-        return False
+    @abstractmethod
+    def miniature(self, ways: int, ranks: int) -> dict[str, Any]:
+        """The `model_config` of the tiniest model with the same parts, for a rehearsal.
 
-    @property
-    def most_copies(self) -> tuple[int, int]:
-        """The most copies that a layer makes of each row, and of each token."""
-        return 1, 1
+        Tensor parallelism splits it so many `ways`, and its weights divide among `ranks`.
+        """
 
-    @property
-    def has_default_memory(self) -> bool:
-        """Whether it has a `sequence_kernel`, left at its default."""
-        return False
+    @abstractmethod
+    def manifest(self) -> dict[str, Any]:
+        """`model_spec` in a run's manifest."""
+
+    @abstractmethod
+    def check_job(self, usage: Usage) -> None:
+        """Raises a BadKey where the rest of a file asks for what this model cannot do."""
+
+    @abstractmethod
+    def split_faults(self, ways: int, by_heads: bool) -> Iterator[str]:
+        """Why `model_parallel` cannot split this model so many ways."""
+
+    def layer_manifest(self, layer: int) -> dict[str, int]:
+        """A layer's own sizes, for the manifest's `state_layout`."""
+        return {}
 
     def describe(self) -> str:
         """The model's shape, for a log."""
         return f"{self.n_layer} layers, width {self.n_embd}, {self.n_head} heads"
 
-    def with_trigger(self: ArchitectureT, encode: Callable[[str], Sequence[int]]) -> ArchitectureT:
+    def forward_flops_per_token(self) -> int:
+        """Of the layers and the output head."""
+        assert self.vocab_size is not None
+        return sum(map(self.layer_flops, range(self.n_layer))) + 2 * self.n_embd * self.vocab_size
+
+    def training_flops_per_token(self, call_length: int) -> int:
+        """What model FLOP utilisation counts: the backward pass as twice the forward one, and no recomputation."""
+        return 3 * self.model_copy(update={"seq_length": call_length}).forward_flops_per_token()
+
+    @property
+    def layers_read_tokens(self) -> bool:
+        """Whether every stage of a pipeline needs the token ids, and not just the first."""
+        return False
+
+    def largest_call(self, rows: int, tokens: int) -> tuple[int, int]:
+        """The most rows, and the most tokens a row, that a layer's operators see in a call of this size."""
+        return rows, tokens
+
+    def stream_axes(self, border: int) -> str:
+        """The logical axes of what the layer of this index receives, or the head after the last."""
+        return "bs_"
+
+    def forgets_within(self, tokens: int) -> bool:
+        """Whether older tokens fade by themselves, so that generation needs no window."""
+        return False
+
+    def with_token_ids(self: ArchitectureT, encode: Callable[[str], Sequence[int]]) -> ArchitectureT:
         """A copy in which each text among the settings has its token ids."""
         return self
 
     def without_dropout(self: ArchitectureT) -> ArchitectureT:
         return self
 
-    def check_job(self, config: "Config") -> None:
-        """Raises a BadKey where the rest of a file asks for what this model cannot do."""
-
-    @property
-    def fast_steps(self) -> int:
-        """How often a token passes through the layers."""
-        return 1
-
-    def split_faults(self, ways: int, by_heads: bool) -> Iterator[str]:
-        """Why `model_parallel` cannot split this model so many ways."""
-        raise NotImplementedError
-
     def differences(self, other: "Architecture") -> dict[str, tuple[Any, Any]]:
         """Dotted keys that would give other results, each with our value and the other's."""
         if self.model_type != other.model_type:
             return {"model_type": (self.model_type, other.model_type)}
-        skipped = {*self.execution_keys, *(self._idle_keys() & other._idle_keys())}
+        skipped = {*self.execution_keys, *(self._unused_keys() & other._unused_keys())}
         ours, theirs = dict(flatten(self.to_mapping())), dict(flatten(other.to_mapping()))
         pairs = {key: (ours.get(key), theirs.get(key)) for key in ours | theirs if key not in skipped}
         return {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}
 
-    def _idle_keys(self) -> set[str]:
+    def _unused_keys(self) -> set[str]:
         return set(self.unused())

@@ -1,16 +1,18 @@
 """`quant` and `rho`: low-bit weights, activations and state."""
 
+import math
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, Literal, cast
+from dataclasses import replace
+from typing import Any, ClassVar, Literal
 
 from pydantic import Field, model_validator
 
 from dragon_ms.config import dialects
 from dragon_ms.config.loader.section import BadKey, Section
-
-if TYPE_CHECKING:
-    from dragon_ms.config.job import Config
-    from dragon_ms.config.model.bdh import BDHSettings
+from dragon_ms.config.model.architecture import Architecture, Usage
+from dragon_ms.config.model.core import CoreSettings, Variant
+from dragon_ms.config.model.specs import StateSpec
+from dragon_ms.errors import ConfigError
 
 WeightFormat = Literal["fp16", "int8", "sign1", "ternary158", "packed2"]
 ActivationFormat = Literal["fp16", "int8", "int4_exp", "uint8_pos_exp"]
@@ -29,7 +31,7 @@ _PROTOCOL_FORMATS: dict[str, tuple[WeightFormat, WeightFormat, ActivationFormat]
     "bitnet_a48_exp": ("ternary158", "int8", "int4_exp"),
     "bitnet_v2_exp": ("ternary158", "int8", "int4_exp"),
 }
-_COMPRESSIBLE_MEMORIES = ("linear_attention", "rwkv8_state_space")
+COMPRESSED_BITS = {"int8_block_exp": 8, "ternary_block_exp": 2, "binary_block_exp": 1}
 
 
 class SavedActivations(Section):
@@ -53,8 +55,10 @@ class SavedActivations(Section):
             yield "format"
 
 
-class Quant(Section, dialect=dialects.QUANT):
+class Quant(Variant, dialect=dialects.QUANT):
     """Quantisation-aware training of the three large matrices."""
+
+    hides_activity = True
 
     enable: bool = False
     """Turns quantisation on."""
@@ -116,6 +120,14 @@ class Quant(Section, dialect=dialects.QUANT):
                 return f"{target} is {weight_format}"
         return None
 
+    def layers(self, n_layer: int) -> range:
+        return range(n_layer if self.enable else 0)
+
+    def check_job(self, settings: CoreSettings, usage: Usage) -> None:
+        if self.saved_activations.enabled and not kernels_allowed(settings, usage.device_target):
+            needs = "device_target CPU, compute_dtype float32 and fused_kernels"
+            raise BadKey("saved_activations.mode", f"needs the integer kernels, so {needs}")
+
     def unused(self) -> Iterator[str]:
         if not self.enable:
             yield from (key for key in type(self).model_fields if key not in ("enable", "saved_activations"))
@@ -156,8 +168,10 @@ def inherited_quant(stored: dict[str, Any], stated: dict[str, Any]) -> dict[str,
     return {key: value for key, value in stored.items() if key not in derived}
 
 
-class Rho(Section, dialect=dialects.RHO):
+class Rho(Variant, dialect=dialects.RHO):
     """How the memory's main state is stored between calls. Within a call it is float32."""
+
+    conflicts: ClassVar = {"context_parallel": "it is rounded, but context_parallel passes it on in float32"}
 
     precision: Literal["fp32", "bf16"] = "fp32"
     """The stored type, without compression."""
@@ -174,6 +188,41 @@ class Rho(Section, dialect=dialects.RHO):
     def is_lossy(self) -> bool:
         return self.precision != "fp32" or self.compression != "none"
 
+    def layers(self, n_layer: int) -> range:
+        return range(n_layer if self.is_lossy else 0)
+
+    def stored(self, specs: tuple[StateSpec, ...]) -> tuple[StateSpec, ...]:
+        """A memory's own tensors, with the first in bfloat16, or as bytes of codes and their scales."""
+        if not self.is_lossy:
+            return specs
+        rho, *others = specs
+        if self.compression == "none":
+            return replace(rho, dtype="bfloat16"), *others
+        heads, *inner = rho.sizes.values()
+        if math.prod(inner) % RHO_BLOCK:
+            raise ConfigError(
+                f"rho.compression needs a multiple of {RHO_BLOCK} values a head, but a layer has {inner}."
+            )
+        blocks = {"heads": heads, "blocks": math.prod(inner) // RHO_BLOCK}
+        block_bytes = RHO_BLOCK * COMPRESSED_BITS[self.compression] // 8
+        codes = StateSpec(rho.name, blocks | {"block_bytes": block_bytes}, "bhn_", dtype="uint8")
+        return codes, StateSpec(f"{rho.name}_scale", blocks, "bhn"), *others
+
+    def check(self, settings: CoreSettings) -> None:
+        if self.compression == "none":
+            return
+        axes, memory = settings.memory.state(settings)[0].axes, settings.sequence_kernel.memory_system
+        if axes not in ("bhnd", "bhn_"):
+            problem = f"exists for linear_attention and rwkv8_state_space, not for {memory}"
+            raise BadKey("compression", f"{problem}; it needs a state with the axes bhnd")
+        if settings.n_embd * settings.latent_per_head % RHO_BLOCK:
+            raise BadKey("compression", f"needs n_embd x a head's neurons to be a multiple of {RHO_BLOCK}")
+
+    def check_job(self, settings: CoreSettings, usage: Usage) -> None:
+        for key in ("carry_across_tbptt", "detach_between_windows"):
+            if usage.carrying_key and not getattr(self, key):
+                raise BadKey(key, "is false, but truncated backpropagation carries a detached state")
+
     def unused(self) -> Iterator[str]:
         yield "compression_interval" if self.compression == "none" else "precision"
         yield from ("carry_across_tbptt", "detach_between_windows")
@@ -187,34 +236,6 @@ class Rho(Section, dialect=dialects.RHO):
         return self
 
 
-def check_model(settings: "BDHSettings") -> None:
-    """The rules that span `quant`, `rho` and the rest of the model."""
-    if settings.rho.compression == "none":
-        return
-    memory = settings.sequence_kernel.memory_system
-    if memory not in _COMPRESSIBLE_MEMORIES:
-        raise BadKey("rho.compression", f"exists for {' and '.join(_COMPRESSIBLE_MEMORIES)}, not for {memory}")
-    if settings.n_embd * settings.latent_per_head % RHO_BLOCK:
-        raise BadKey("rho.compression", f"needs n_embd x a head's neurons to be a multiple of {RHO_BLOCK}")
-
-
-def check_job(config: "Config") -> None:
-    """The rules that span them and the rest of a job."""
-    settings, prefix = cast("BDHSettings", config.model_settings), "model.model_config"
-    quant, rho = settings.quant, settings.rho
-    if quant.saved_activations.enabled and not kernels_allowed(config):
-        needs = "device_target CPU, compute_dtype float32 and fused_kernels"
-        raise BadKey(f"{prefix}.quant.saved_activations.mode", f"needs the integer kernels, so {needs}")
-    if config.training.carries_state:
-        for key in ("carry_across_tbptt", "detach_between_windows"):
-            if not getattr(rho, key):
-                raise BadKey(f"{prefix}.rho.{key}", "is false, but truncated backpropagation carries a detached state")
-    if rho.is_lossy and config.use_parallel and config.parallel_config.context_parallel > 1:
-        raise BadKey(f"{prefix}.rho", "stores a rounded state, but context_parallel passes it on in float32")
-
-
-def kernels_allowed(config: "Config") -> bool:
-    """Whether the job's settings let the C++ integer kernels run."""
-    settings = config.model_settings
-    on_cpu = config.context.device_target == "CPU"
-    return on_cpu and settings.compute_dtype == "float32" and settings.fused_kernels is not False
+def kernels_allowed(settings: Architecture, device_target: str) -> bool:
+    """Whether a job's settings let the C++ integer kernels run."""
+    return device_target == "CPU" and settings.compute_dtype == "float32" and settings.fused_kernels is not False

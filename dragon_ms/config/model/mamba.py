@@ -1,6 +1,5 @@
 """`model_config.mamba`: the sizes and initial values of the three Mamba mixers."""
 
-import math
 from typing import Annotated
 
 from pydantic import AfterValidator, model_validator
@@ -9,25 +8,6 @@ from dragon_ms.config import dialects
 from dragon_ms.config.loader.section import BadKey, Count, Natural, Positive, Section
 
 Rate = Annotated[Positive, AfterValidator(lambda value: max(value, 1e-6))]
-
-_MOST_TRIALS = 1 << 16
-_SHARED_KEYS = ("d_state", "expand", "dt_min", "dt_max")
-_HEAD_KEYS = ("headdim", "ngroups", "norm_eps", "chunk_size")
-KEYS_OF_MEMORY = {
-    "mamba1_selective_scan": (*_SHARED_KEYS, "d_conv", "conv_bias", "dt_rank", "dt_scale"),
-    "mamba2_state_space_duality": (
-        *_SHARED_KEYS,
-        *_HEAD_KEYS,
-        *("d_conv", "conv_bias", "a_init_min", "a_init_max", "norm_before_gate"),
-    ),
-    "mamba3_state_space_duality": (*_SHARED_KEYS, *_HEAD_KEYS, "rope_fraction", "dt_init_floor", "a_floor"),
-}
-
-
-def _divisor_near(number: int, wanted: int) -> int:
-    """The nearest divisor; of an absurd number, the nearest that a short search finds."""
-    small = [size for size in range(1, min(math.isqrt(number), _MOST_TRIALS) + 1) if number % size == 0]
-    return min([*small, *(number // size for size in reversed(small))], key=lambda size: abs(size - wanted))
 
 
 class MambaSettings(Section, dialect=dialects.MAMBA):
@@ -68,7 +48,7 @@ class MambaSettings(Section, dialect=dialects.MAMBA):
     a_floor: Rate = 1e-4
     """Floor on the decay rate (Mamba-3)."""
     chunk_size: Count = 64
-    """Tokens in a chunk of the plain form (Mamba-2 and 3). It changes no result."""
+    """Tokens in a chunk of the plain implementation (Mamba-2 and 3). It changes no result."""
 
     @property
     def rope_angles(self) -> int:
@@ -84,17 +64,3 @@ class MambaSettings(Section, dialect=dialects.MAMBA):
         if self.rope_fraction not in (0.5, 1.0):
             raise BadKey("rope_fraction", f"must be 0.5 or 1, but is {self.rope_fraction}")
         return self
-
-    def check_fit(self, memory_system: str, n_embd: int) -> None:
-        """Refuses sizes that the chosen memory cannot have at this model width. Keys are relative to the model."""
-        keys = KEYS_OF_MEMORY.get(memory_system, ())
-        inner = self.expand * n_embd
-        if "headdim" in keys and inner % self.headdim:
-            problem = f"is {self.headdim}, which does not divide expand x n_embd = {inner}"
-            raise BadKey("mamba.headdim", f"{problem}; {_divisor_near(inner, self.headdim)} does")
-        if "ngroups" in keys and inner // self.headdim % self.ngroups:
-            heads = inner // self.headdim
-            problem = f"is {self.ngroups}, which does not divide the {heads} heads"
-            raise BadKey("mamba.ngroups", f"{problem}; {_divisor_near(heads, self.ngroups)} does")
-        if "rope_fraction" in keys and not self.rope_angles:
-            raise BadKey("mamba.d_state", f"is {self.d_state}, which leaves no pair for Mamba-3 to rotate; raise it")

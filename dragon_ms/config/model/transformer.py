@@ -2,16 +2,17 @@
 
 import math
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Annotated, Literal
+from dataclasses import replace
+from functools import partial
+from typing import Annotated, Any, Literal
 
+import numpy as np
 from pydantic import BeforeValidator, Field, model_validator
 
 from dragon_ms.config import dialects
 from dragon_ms.config.loader.section import BadKey, Count, Positive
-from dragon_ms.config.model.architecture import Architecture
-
-if TYPE_CHECKING:
-    from dragon_ms.config.job import Config
+from dragon_ms.config.model.architecture import Architecture, Usage
+from dragon_ms.config.model.specs import Shape, StateSpec, WeightSpec, filled
 
 _UNIT_MULTIPLE = 16
 _TRUE = (True, "true", "True", "auto")  # the key changes no result, so no value of it is refused
@@ -50,6 +51,66 @@ class TransformerSettings(Architecture, dialect=dialects.TRANSFORMER):
     def inner_width(self) -> int:
         return self.intermediate_size
 
+    def layer_weights(self) -> dict[str, WeightSpec]:
+        """By their names within a layer. A matrix is [in, out]."""
+        width, units, std = self.n_embd, self.intermediate_size, self.initializer_range
+        queries, keys = self.n_head * self.head_dim, self.num_key_value_heads * self.head_dim
+        writing_std, gain = std / math.sqrt(2 * self.n_layer), filled((width,), "d", 1, group="normalization")
+        return {
+            "attention_norm": gain,
+            "attention.q_proj": _matrix((width, queries), "dk", std, group="attention"),
+            "attention.k_proj": _matrix((width, keys), "dk", std, group="attention"),
+            "attention.v_proj": _matrix((width, keys), "dk", std, group="attention"),
+            "attention.o_proj": _matrix((queries, width), "kd", writing_std, group="attention"),
+            "mlp_norm": gain,
+            "mlp.gate_proj": _matrix((width, units), "df", std),
+            "mlp.up_proj": _matrix((width, units), "df", std),
+            "mlp.down_proj": _matrix((units, width), "fd", writing_std),
+        }
+
+    def weights(self, vocabulary: int) -> dict[str, WeightSpec]:
+        width, std, layer = self.n_embd, self.initializer_range, self.layer_weights().items()
+        return {
+            "embed": _matrix((vocabulary, width), "vd", std, muon=False, group="embedding", placement="embedding"),
+            **{f"layers.{i}.{name}": replace(spec, placement=i) for i in range(self.n_layer) for name, spec in layer},
+            "final_norm": filled((width,), "d", 1, group="normalization", placement="head"),
+            "lm_head": _matrix((width, vocabulary), "dv", std, group="output_head", placement="head"),
+        }
+
+    def layer_state(self, layer: int) -> tuple[StateSpec, ...]:
+        """The cache: the latest tokens, oldest first, and which of its places hold one of the current document."""
+        window = self.max_position_embeddings
+        sizes = {"key_value_heads": self.num_key_value_heads, "window": window, "head_dim": self.head_dim}
+        keys, values = StateSpec("keys", sizes, "bk__"), StateSpec("values", sizes, "bk__")
+        return keys, values, StateSpec("filled", {"window": window}, "b_")
+
+    def layer_flops(self, layer: int) -> int:
+        """The seven products with weights, and attention over half a sample on average."""
+        matrices = sum(math.prod(spec.shape) for spec in self.layer_weights().values() if len(spec.shape) == 2)
+        return 2 * matrices + 2 * self.seq_length * self.n_head * self.head_dim
+
+    def miniature(self, ways: int, ranks: int) -> dict[str, Any]:
+        groups, divisible = max(ways, 2), partial(math.lcm, ranks)
+        model = self.to_mapping(stated_only=True)
+        model.pop("max_position_embeddings", None)
+        return model | {
+            "n_embd": divisible(16),
+            "n_head": groups * min(self.n_head // self.num_key_value_heads, 2),
+            "num_key_value_heads": groups,
+            "head_dim": divisible(4),
+            "intermediate_size": divisible(32),
+            "vocab_size": divisible(32),
+        }
+
+    def manifest(self) -> dict[str, Any]:
+        sizes = ("n_embd", "n_head", "n_layer", "num_key_value_heads", "head_dim", "intermediate_size")
+        return {
+            "arch": self.model_type,
+            **{name: getattr(self, name) for name in (*sizes, "max_position_embeddings")},
+            "shared_layer_weights": False,
+            "sequence_kernel": "softmax_attention",
+        }
+
     def describe(self) -> str:
         groups, units = self.num_key_value_heads, self.intermediate_size
         return f"{super().describe()} in {groups} groups, {units:,} feed-forward units, Transformer"
@@ -69,24 +130,26 @@ class TransformerSettings(Architecture, dialect=dialects.TRANSFORMER):
             raise BadKey("max_position_embeddings", problem)
         return self
 
-    def check_job(self, config: "Config") -> None:
-        training = config.training
-        if training.sequence_kernel_override:
+    def check_job(self, usage: Usage) -> None:
+        if usage.overrides_memory:
             raise BadKey("training.sequence_kernel_override", "chooses a memory of BDH's, which a Transformer lacks")
-        if training.continual_backprop.enabled:
+        if usage.replaces_neurons:
             problem = f"replaces BDH's neurons, which a {self.model_type} model does not have"
             raise BadKey("training.continual_backprop", problem)
-        if not config.use_parallel:
-            return
-        if config.parallel_config.context_parallel > 1:
+        if "context_parallel" in usage.layouts:
             problem = "passes a fixed-size state between segments, but a Transformer needs all earlier keys"
             raise BadKey("parallel_config.context_parallel", problem)
-        if training.carries_state and config.parallel.parallel_mode != "data_parallel":
+        if usage.carrying_key and usage.is_partitioned:
             problem = "carries a Transformer's cache only on whole replicas; set parallel.parallel_mode: data_parallel"
-            key = "tbptt_chunk_size" if training.tbptt_chunk_size else "tbptt_persist_across_steps"
-            raise BadKey(f"training.{key}", problem)
+            raise BadKey(f"training.{usage.carrying_key}", problem)
 
     def split_faults(self, ways: int, by_heads: bool) -> Iterator[str]:
         for key in ("num_key_value_heads", "intermediate_size"):
             if getattr(self, key) % ways:
                 yield f"{key} {getattr(self, key)} does not divide by model_parallel {ways}."
+
+
+def _matrix(shape: Shape, axes: str, std: float, muon: bool = True, **properties: Any) -> WeightSpec:
+    return WeightSpec(
+        shape, axes, lambda rng: np.float32(std) * rng.standard_normal(shape, np.float32), muon=muon, **properties
+    )

@@ -1,12 +1,14 @@
 """`optimizer` and `runner_wrapper`: how a gradient becomes an update."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, model_validator
 
 from dragon_ms.config import dialects
 from dragon_ms.config.loader.section import BadKey, Count, NonNegative, Positive, Section
+from dragon_ms.config.model.specs import WeightSpec
+from dragon_ms.errors import ConfigError
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
 OptimizerType = Annotated[
@@ -34,6 +36,25 @@ class MuonSettings(Section):
     """Each head of an encoder is a matrix of its own. The decoder is always one matrix."""
     target_modules: Annotated[tuple[str, ...], Field(min_length=1)] | None = None
     """Last name components of the matrices that Muon updates. Unset: every projection, and the output head."""
+
+    def targets(self, specs: Mapping[str, WeightSpec]) -> list[str]:
+        """The names of the weights that Muon updates. `target_modules` lists the names' last parts."""
+        if not (wanted := self.target_modules):
+            return [name for name, spec in specs.items() if spec.trainable and spec.muon]
+        matrices = {
+            name: name.rpartition(".")[2]
+            for name, spec in specs.items()
+            if spec.trainable and len(spec.shape) in (2, 3)
+        }
+        known = set(matrices.values())
+        if {"encoder", "encoder_v"} <= set(wanted):  # burn_dragon's lists name these two again, by the paper's names
+            known |= {"decoder_x", "decoder_y"}
+        if absent := [name for name in wanted if name not in known]:
+            raise ConfigError(
+                f"optimizer.muon.target_modules names {', '.join(absent)}, but this model's matrices are "
+                f"{', '.join(dict.fromkeys(matrices.values()))}."
+            )
+        return [name for name, last in matrices.items() if last in wanted]
 
 
 class OptimizerSettings(Section, dialect=dialects.OPTIMIZER):

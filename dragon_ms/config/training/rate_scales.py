@@ -1,23 +1,9 @@
 """`training.module_lr_scales`: a factor on the learning rate of one part of the model."""
 
-from typing import Literal
-
 from pydantic import model_validator
 
 from dragon_ms.config.loader.section import BadKey, Fraction, Positive, Section
-
-Module = Literal[
-    "embedding",
-    "normalization",
-    "output_head",
-    "shared_lowrank_encoder",
-    "shared_lowrank_decoder",
-    "shared_lowrank_decay",
-    "attention",
-    "mamba",
-    "residual_modules",
-    "other_backbone",
-]
+from dragon_ms.config.model.specs import Module
 
 
 class ScaleSchedule(Section):

@@ -9,7 +9,8 @@ from pydantic import Field, field_validator, model_validator
 
 from dragon_ms.config import dialects
 from dragon_ms.config.loader.section import BadKey, Count, Natural, OptionalCount, Section, Switched
-from dragon_ms.config.model.bdh import SequenceKernel
+from dragon_ms.config.model.core import SequenceKernel
+from dragon_ms.config.registry import Chosen
 from dragon_ms.config.training.methods import ContinualBackpropSettings, GdpoSettings
 from dragon_ms.config.training.rate_scales import ModuleScale
 from dragon_ms.config.training.transfer import InitTransfer
@@ -107,7 +108,7 @@ class TrainingSettings(Section, dialect=dialects.TRAINING):
 
     launch_mode: LaunchMode | None = None
     """How the run starts. Unset: it follows from `resume_training` and `load_checkpoint`."""
-    sequence_kernel_override: SequenceKernel | None = None
+    sequence_kernel_override: Chosen[SequenceKernel] | None = None
     """Replaces the model's `sequence_kernel` during training."""
     tbptt_chunk_size: Count | None = None
     """Cuts each sample into chunks of this many tokens. The state crosses their borders; gradients do not."""

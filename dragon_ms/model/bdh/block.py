@@ -1,25 +1,36 @@
-"""One BDH layer."""
+"""One BDH layer: the block, inside whatever its variants put around it."""
 
 from collections.abc import Mapping
 from functools import partial
+from typing import NamedTuple
 
 from mindspore import Parameter, Tensor, nn, ops
 
 from dragon_ms.config.model.bdh import BDHSettings
+from dragon_ms.config.model.core import LayerVariant
+from dragon_ms.config.model.draws import firing_thresholds
+from dragon_ms.model import import_cells
 from dragon_ms.model.bdh.low_bit.layer import build_operator
 from dragon_ms.model.bdh.low_bit.rho import adapt_memory
-from dragon_ms.model.bdh.memories import cell_of
-from dragon_ms.model.bdh.memories.base import LayerState
-from dragon_ms.model.bdh.variants.fanout import FirstNeurons
-from dragon_ms.model.draws import firing_thresholds
+from dragon_ms.model.bdh.norm import Norm
+from dragon_ms.model.bdh.row_ops import FirstNeurons
 from dragon_ms.model.language_model import TokenMetadata
-from dragon_ms.model.norm import Norm
-from dragon_ms.model.state import state_specs
+from dragon_ms.model.state import LayerState
 from dragon_ms.ops.backends import Backend
 from dragon_ms.ops.bdh.encode import EncodeSpec
 from dragon_ms.ops.bdh.gate_decode import GateDecodeSpec
 from dragon_ms.ops.core.axes import over
 from dragon_ms.ops.core.dropout import neuron_keys
+
+
+class Site(NamedTuple):
+    """What the Cells of one layer are built from."""
+
+    settings: BDHSettings
+    weights: Mapping[str, Parameter]
+    backend: Backend
+    layer: int
+    whole_history: bool = False
 
 
 class Block(nn.Cell):
@@ -30,20 +41,21 @@ class Block(nn.Cell):
     Block(u) = Norm(u + Norm(y W))
     """
 
-    def __init__(self, settings: BDHSettings, weights: Mapping[str, Parameter], backend: Backend, index: int) -> None:
+    def __init__(self, site: Site) -> None:
         super().__init__()
+        settings, weights, backend, index, _ = site
         self.settings = own = settings.of_layer(index)
         heads, width, neurons, dtype = own.n_head, own.n_embd, own.latent_per_head, own.compute_dtype
         build = partial(build_operator, settings.quant, weights, backend)
         x_threshold, gate_threshold = firing_thresholds(settings)
-        memory = cell_of(settings)
+        memory = settings.memory
         self.encoder, self.encoder_v, self.decoder = weights["encoder"], weights["encoder_v"], weights["decoder"]
         self.own_columns, self.own_rows = FirstNeurons("hdn", neurons), FirstNeurons("hnd", neurons)
         self.is_narrow = neurons < settings.latent_per_head
         self.encode = build(
             EncodeSpec(heads=heads, width=width, neurons=neurons, threshold=x_threshold, compute_dtype=dtype)
         )
-        self.memory = adapt_memory(own, memory(own, weights, backend), state_specs(own))
+        self.memory = adapt_memory(own, memory.cell(own, weights, backend), memory.state(own))
         self.memory_reads_dense_x = memory.reads_dense_x
         self.gate_decode = build(
             GateDecodeSpec(
@@ -80,3 +92,18 @@ class Block(nn.Cell):
             x_for_gate, self.norm_read(a), encoder_v, decoder, tokens["dropout_keys"], self.neuron_keys
         )
         return self.norm(self.add(u, self.norm(update))), state, density
+
+
+def build_layer(site: Site) -> nn.Cell:
+    """A Cell that is called like a Block. For the plain model it is one."""
+    import_cells()
+    variants = [
+        variant
+        for variant in site.settings.variants.values()
+        if isinstance(variant, LayerVariant) and site.layer in variant.wrapped_layers(site.settings.n_layer)
+    ]
+    layer = next((variant.cell for variant in variants if variant.replaces_block), Block)(site)
+    for variant in variants:
+        if not variant.replaces_block:
+            layer = variant.cell(layer, site)
+    return layer

@@ -5,20 +5,15 @@ from collections.abc import Callable, Mapping, Sequence
 from mindspore import Parameter, Tensor, nn, ops
 
 from dragon_ms.config.model.bdh import BDHSettings
-from dragon_ms.model.bdh.block import Block
-from dragon_ms.model.bdh.connectors import spec as connectors
-from dragon_ms.model.bdh.layers import build_layer
+from dragon_ms.model.bdh.block import Block, Site, build_layer
 from dragon_ms.model.bdh.native_stepper import NativeStepper, runs_natively
-from dragon_ms.model.bdh.variants.fast_steps import FastSteps
+from dragon_ms.model.bdh.norm import Norm
+from dragon_ms.model.bdh.variants.copies import FastSteps
 from dragon_ms.model.language_model import Head, LanguageModel, TokenMetadata
-from dragon_ms.model.norm import Norm
-from dragon_ms.model.state import State
-from dragon_ms.model.stepper import Stepper
+from dragon_ms.model.state import State, Stepper
 from dragon_ms.model.weights import weight_specs
 from dragon_ms.ops.backends import Backend
 from dragon_ms.ops.core.axes import over
-
-UNSHARED = ("embed", "lm_head")  # every other weight serves all layers
 
 
 class Embedding(nn.Cell):
@@ -32,10 +27,9 @@ class Embedding(nn.Cell):
         return self.norm(self.look_up(self.table, input_ids, 0))
 
 
+@BDHSettings.built_by
 class BDH(LanguageModel):
-    """`stage_of_layer` gives each pipeline stage a copy of the shared weights, named `stage1.encoder` and so on.
-    `whole_history` makes an attention residual pass on every earlier layer's part, also those that no later one reads.
-    """
+    """Each pipeline stage has a copy of the shared weights, named `stage1.encoder` and so on."""
 
     settings: BDHSettings
     reports_density = True
@@ -47,16 +41,15 @@ class BDH(LanguageModel):
         backend: Backend | None = None,
         whole_history: bool = False,
     ) -> None:
-        super().__init__(settings, backend)
-        stages, specs = stage_of_layer or [0] * settings.n_layer, weight_specs(settings)
-        shared = {name: spec for name, spec in specs.items() if name not in UNSHARED}
-        self.shared_weights, self.connector_weights = tuple(shared), tuple(connectors.weights(settings))
-        self.has_connector = settings.residual_connector != "vanilla"
+        super().__init__(settings, stage_of_layer, backend)
+        stages, specs = self.stage_of_layer, weight_specs(settings)
+        shared = {name: spec for name, spec in specs.items() if spec.is_shared}
+        self.has_connector = settings.connector is not None
         copies = [self.new_weights(shared if stage else specs) for stage in range(max(stages) + 1)]
         self.stage_weights = dict(enumerate(copies))
         self.embedding = Embedding(settings, copies[0], self.backend)
         self.blocks = nn.CellList(
-            [build_layer(settings, copies[s], self.backend, i, whole_history) for i, s in enumerate(stages)]
+            [build_layer(Site(settings, copies[s], self.backend, i, whole_history)) for i, s in enumerate(stages)]
         )
         self.fast_steps = FastSteps(settings.fast_steps) if settings.fast_steps > 1 else None
         self.head = Head(settings, copies[0], self.backend)
@@ -79,10 +72,6 @@ class BDH(LanguageModel):
     def packing(self, border: int) -> tuple[nn.Cell, nn.Cell] | None:
         layer = self.blocks[border] if 0 < border < len(self.blocks) else None
         return layer.packing() if hasattr(layer, "packing") else None
-
-    def stream_axes(self, border: int) -> str:
-        has_streams = self.settings.has("mhc", border - 1) and border < self.settings.n_layer
-        return "b___" if has_streams else super().stream_axes(border)
 
     def new_stepper(self, state: State) -> Stepper:
         if self.settings.variants or not runs_natively(self.implementations()):

@@ -7,9 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dragon_ms.config.model.bdh import BDHSettings
+from dragon_ms.config.model.draws import firing_thresholds
 from dragon_ms.errors import DragonError
-from dragon_ms.model.bdh.memories.linear_attention_spec import operator_spec
-from dragon_ms.model.draws import firing_thresholds
 from dragon_ms.model.state import State
 from dragon_ms.native.call import BoundCall
 from dragon_ms.ops.bdh.decode_step import NORM_CODES
@@ -37,24 +36,24 @@ class NativeStepper:
     layer_operator = "step_layer"
 
     def __init__(self, settings: BDHSettings, weights: Arrays, state: State) -> None:
-        memory = operator_spec(settings)
+        rotation = "none" if settings.rotary_embedding == "alibi" else settings.rotary_embedding
         self.table, self.positions = weights["embed"], np.array(state.position.asnumpy(), np.int32)
         rows = len(self.positions)
-        self.u = np.empty((rows, memory.width), np.float32)
+        self.u = np.empty((rows, settings.n_embd), np.float32)
         self.logits = np.empty((rows, len(self.table)), np.float32)
         norm = _norm_arguments(settings, weights)
         shared = (
             self.u,
             *norm,
             np.array(firing_thresholds(settings), np.float32),
-            weights.get("rope_frequencies", np.zeros(memory.neurons, np.float32)),
-            np.array(memory.log_decay, np.float32),
-            np.array([ROTATION_CODES[memory.rotation]], np.int32),
+            weights.get("rope_frequencies", np.zeros(settings.latent_per_head, np.float32)),
+            np.array(settings.memory.log_decay(settings), np.float32),
+            np.array([ROTATION_CODES[rotation]], np.int32),
             self.positions,
         )
         matrices = self.matrices(weights)
         layers = [
-            (*shared, np.array(rho.asnumpy(), np.float32), np.ones((rows, memory.heads), np.float32), *matrices)
+            (*shared, np.array(rho.asnumpy(), np.float32), np.ones((rows, settings.n_head), np.float32), *matrices)
             for (rho,) in state.layers
         ]
         self.calls = [

@@ -1,13 +1,19 @@
-"""Primitives for the variants' small tensors, which a parallel layout splits by batch row alone."""
+"""Small Cells that the block, the memories and the variants share."""
 
 import mindspore as ms
 from mindspore import Tensor, nn, ops
 
+from dragon_ms.config.model.bdh import BDHSettings
+from dragon_ms.ops.bdh.gate_decode.plain import KeyedDropout
 from dragon_ms.ops.core.axes import over
+from dragon_ms.ops.core.dropout import neuron_keys
+from dragon_ms.ops.core.sequence import Span
 
 
 class RowOps(nn.Cell):
-    """Each takes operands with the logical `axes`, such as "b__". The second operand of `scale` and `shift` is the
+    """Primitives for tensors that a parallel layout splits by batch row alone.
+
+    Each takes operands with the logical `axes`, such as "b__". The second operand of `scale` and `shift` is the
     same for all rows, and that of `times`, `plus`, `at_least` and `modulo` is a number. Reductions keep their axis.
     """
 
@@ -52,3 +58,35 @@ class RowOps(nn.Cell):
 
 def joining(axes: str, axis: int, count: int) -> ops.Concat:
     return over(ops.Concat(axis), *[axes] * count)
+
+
+class FirstNeurons(nn.Cell):
+    """Latent fan-out: the first `count` of each head's neurons in a weight with these logical axes.
+
+    Under neuron parallelism those lie on the first ranks only, so the cut is made on whole heads. All users of a
+    Parameter must slice it alike, so it is made on a copy: a negated one, as MindSpore removes a product with 1.
+    """
+
+    def __init__(self, axes: str, count: int) -> None:
+        super().__init__()
+        self.axis, self.count = axes.index("n"), count
+        self.negate, self.cut = over(ops.Neg(), axes), Span(axes.replace("n", "_"), self.axis)
+
+    def construct(self, weight: Tensor) -> Tensor:
+        if weight.shape[self.axis] == self.count:
+            return weight
+        return self.negate(self.cut(self.negate(weight), 0, self.count))
+
+
+class StreamDropout(nn.Cell):
+    """Keyed dropout on [B, T, ...]. It takes the keys of a layer beyond the last, for a mask unlike any block's."""
+
+    def __init__(self, settings: BDHSettings, rate: float, index: int, width: int) -> None:
+        super().__init__()
+        self.dropout = KeyedDropout(rate, "_b__") if rate else None
+        self.keys = Tensor(neuron_keys(settings.n_layer + index, 1, width))
+
+    def construct(self, values: Tensor, token_keys: Tensor | None) -> Tensor:
+        if self.dropout is None or token_keys is None:
+            return values
+        return self.dropout(values.reshape((1, *token_keys.shape, -1)), token_keys, self.keys).reshape(values.shape)

@@ -8,7 +8,7 @@ import numpy as np
 from mindspore import Parameter, Tensor, nn, ops
 
 from dragon_ms.config.model.transformer import TransformerSettings
-from dragon_ms.model.bdh.memories.base import LayerState
+from dragon_ms.model.state import LayerState
 from dragon_ms.ops.bdh.linear_attention.rotation import Angles
 from dragon_ms.ops.core.axes import over
 from dragon_ms.ops.core.product import Product

@@ -6,10 +6,9 @@ import mindspore as ms
 from mindspore import Parameter, Tensor, nn, ops
 
 from dragon_ms.config.model.transformer import TransformerSettings
-from dragon_ms.model.bdh.memories.base import LayerState
 from dragon_ms.model.language_model import Head, LanguageModel, TokenMetadata
+from dragon_ms.model.state import LayerState
 from dragon_ms.model.transformer.attention import Attention
-from dragon_ms.model.transformer.spec import layer_prefix, layer_weights
 from dragon_ms.model.weights import weight_specs
 from dragon_ms.ops.backends import Backend
 from dragon_ms.ops.common import NormSpec
@@ -87,33 +86,26 @@ class NormedHead(nn.Cell):
         return self.head(self.norm(z), labels, loss_weights)
 
 
+@TransformerSettings.built_by
 class Transformer(LanguageModel):
     """Each layer has its own weights, so each stage of a pipeline holds only its layers'."""
-
-    head_weights = ("final_norm", "lm_head")
 
     def __init__(
         self,
         settings: TransformerSettings,
         stage_of_layer: Sequence[int] | None = None,
         backend: Backend | None = None,
+        whole_history: bool = False,
     ) -> None:
-        super().__init__(settings, backend)
+        super().__init__(settings, stage_of_layer, backend)
         weights = self.new_weights(weight_specs(settings))
         layers = [
-            {name: weights[layer_prefix(index) + name] for name in layer_weights(settings)}
+            {name: weights[f"layers.{index}.{name}"] for name in settings.layer_weights()}
             for index in range(settings.n_layer)
         ]
         self.embedding = Embedding(weights["embed"])
         self.blocks = nn.CellList([Layer(settings, layer, self.backend) for layer in layers])
         self.head = NormedHead(settings, weights, self.backend)
         self.stage_weights = {0: weights}
-        self.stage_of_weight = {
-            layer_prefix(index) + name: stage for index, stage in enumerate(stage_of_layer or ()) for name in layers[0]
-        }
         for name, parameter in weights.items():
             parameter.name = name
-
-    def weights_of_stage(self, stage: int) -> dict[str, Parameter]:
-        stages = self.stage_of_weight
-        return {name: weight for name, weight in self.weights().items() if stages.get(name, stage) == stage}

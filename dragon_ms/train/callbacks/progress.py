@@ -12,7 +12,6 @@ from datetime import timedelta
 from pathlib import Path
 
 from dragon_ms.config import Config
-from dragon_ms.model.flops import training_flops_per_token
 from dragon_ms.runtime import device_of
 from dragon_ms.train.callbacks.base import Callback, StepRecord
 
@@ -42,7 +41,7 @@ class Workload:
             peak = 1e12 * config.loss_monitor.peak_tflops
         elif config.context.device_target == "CPU" and (whole := cpu_peak_flops()):
             peak = whole / devices  # CPU ranks share one machine's cores
-        flops, device = tokens * training_flops_per_token(settings, config.kernel_block_size), device_of(config.context)
+        flops, device = tokens * settings.training_flops_per_token(config.kernel_block_size), device_of(config.context)
         return cls(samples, tokens, flops, peak, str(device) if device else None)
 
     def utilisation(self, seconds: float) -> float | None:

@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from dragon_ms.config import BDHSettings, Config
+from dragon_ms.config.model.specs import Module
 from dragon_ms.data import Batch, TrainingData
-from dragon_ms.model.init import initial_weight
+from dragon_ms.model.weights import initial_weight, weight_specs
 from dragon_ms.parallel import World
 from dragon_ms.train.methods.base import Method
 from dragon_ms.train.optim.rates import Rates
@@ -15,9 +16,13 @@ from dragon_ms.train.optim.rates import Rates
 if TYPE_CHECKING:
     from dragon_ms.train.step.train_step import StepResult, TrainStep
 
-_INCOMING = ("encoder", "encoder_v")  # [H, D, N]
-_REDRAWN = (*_INCOMING, "rwkv_time_decay")  # the features are on the last axis
-_OUTGOING = "decoder"  # [H, N, D]
+_COUPLED: tuple[Module, ...] = (
+    "shared_lowrank_encoder",
+    "shared_lowrank_encoder",
+    "shared_lowrank_decay",
+    "shared_lowrank_decoder",
+)
+"""`target_group_ratio` takes the mean of these groups' factors; the encoders' counts for both."""
 _FOR_EACH_FEATURE = ("age", "samples", "mean", "deviation")
 
 
@@ -31,6 +36,7 @@ class ContinualBackprop(Method):
         model = step.model.settings
         assert isinstance(model, BDHSettings)
         self._meter = ActivityMeter(model, config.training.tbptt_chunk_size)
+        self._specs = {name: spec for name, spec in weight_specs(model).items() if spec.trainable and "n" in spec.axes}
         self._sample: np.ndarray | None = None
         self.state = {key: np.zeros(model.latent_per_head) for key in _FOR_EACH_FEATURE}
         self.state |= {"updates": np.zeros(1), "budget": np.zeros(1)}
@@ -59,9 +65,12 @@ class ContinualBackprop(Method):
 
     def utility(self) -> np.ndarray:
         """How much a feature's output varies, times how strongly it is read, over how hard it is to move."""
-        weights = self._weights()
-        incoming = sum(np.abs(weights[name]).sum((0, 1), dtype=np.float64) for name in _INCOMING)
-        outgoing = np.abs(weights[_OUTGOING]).sum((0, 2), dtype=np.float64)
+        weights, matrices = self._weights(), {name: spec for name, spec in self._specs.items() if "d" in spec.axes}
+        sizes = {"init": np.zeros(1), "zero": np.zeros(1)}
+        for name, spec in matrices.items():
+            others = tuple(axis for axis, letter in enumerate(spec.axes) if letter != "n")
+            sizes[spec.reset] = sizes[spec.reset] + np.abs(weights[name]).sum(others, dtype=np.float64)
+        incoming, outgoing = sizes["init"], sizes["zero"]
         return np.asarray(self._unbiased("deviation") * outgoing / np.maximum(incoming, self._settings.utility_epsilon))
 
     def _choose(self, rates: Rates) -> np.ndarray:
@@ -78,19 +87,21 @@ class ContinualBackprop(Method):
         assert self._config.lr_schedule.peak
         ratio = rates.lr / self._config.lr_schedule.peak
         if self._settings.lr_coupling == "target_group_ratio":
-            ratio *= float(np.mean([rates.factor(name) for name in (*_REDRAWN, _OUTGOING)]))
+            ratio *= float(np.mean([rates.factor(group) for group in _COUPLED]))
         return float(ratio**self._settings.lr_coupling_power)
 
     def _replace(self, features: np.ndarray) -> None:
         """A new feature's decoder rows are 0, so its own activity adds nothing to the output yet."""
         arrays = {name: shard.array for name, shard in self._step.tensors().items()}
-        seed = self._config.seed + 2**32 * int(self.state["updates"].item())  # no run has this seed
-        for name in arrays.keys() & {*_REDRAWN, _OUTGOING}:
-            where = np.s_[:, features] if name == _OUTGOING else np.s_[..., features]
+        seed = self._config.seed + 2**32 * int(
+            self.state["updates"].item()
+        )  # beyond every run's seed, so the values are new
+        for name, spec in self._specs.items():
+            where = (*[slice(None)] * spec.axes.index("n"), features)
             for key in (name, f"adam_m.{name}", f"adam_v.{name}"):
                 arrays[key] = arrays[key].copy()
                 arrays[key][where] = 0
-            if name in _REDRAWN:
+            if spec.reset == "init":
                 arrays[name][where] = initial_weight(self._step.model.settings, name, seed)[where]
         self._step.restore(lambda name, box: arrays[name][box], self._step.counters())
         for key in _FOR_EACH_FEATURE:

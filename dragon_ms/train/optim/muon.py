@@ -5,41 +5,18 @@ needs whole matrices, so it follows the graph, and gives the same result under e
 """
 
 import math
-from collections.abc import Mapping
 from typing import TypeVar
 
 import numpy as np
 from mindspore import Parameter, Tensor, nn, ops
 
+from dragon_ms.config.model.specs import Shape, WeightSpec
 from dragon_ms.config.training.optimization import MuonSettings
-from dragon_ms.errors import ConfigError
-from dragon_ms.model.declarations import Shape, WeightSpec
 
 Array = TypeVar("Array", Tensor, np.ndarray)
 
-DEFAULT_TARGETS = (
-    *("encoder", "encoder_v", "decoder", "decoder_x", "decoder_y", "lm_head"),
-    *("in_proj", "out_proj", "x_proj", "dt_proj_weight"),
-    *("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"),
-)
 _QUINTIC = (3.4445, -4.775, 2.0315)
 _LEAST_NORM = 1e-7
-
-
-def muon_targets(settings: MuonSettings, specs: Mapping[str, WeightSpec]) -> list[str]:
-    """The names of the weights that Muon updates."""
-    matrices = {
-        name: name.rpartition(".")[2] for name, spec in specs.items() if spec.trainable and len(spec.shape) in (2, 3)
-    }
-    wanted = settings.target_modules or DEFAULT_TARGETS
-    targets = [name for name, last in matrices.items() if last in wanted]
-    unknown = [last for last in wanted if last not in (*matrices.values(), *DEFAULT_TARGETS)]
-    if unknown or not targets:
-        raise ConfigError(
-            f"optimizer.muon.target_modules names {', '.join(unknown or wanted)}, but this model's matrices are "
-            f"{', '.join(dict.fromkeys(matrices.values()))}."
-        )
-    return targets
 
 
 def matrix_shape(settings: MuonSettings, spec: WeightSpec) -> Shape:

@@ -14,7 +14,7 @@ from dragon_ms.config.training.optimization import LossScale
 from dragon_ms.model.language_model import LanguageModel
 from dragon_ms.model.weights import weight_specs
 from dragon_ms.ops.common import AdamwSpec, SumOfSquaresSpec
-from dragon_ms.train.optim.muon import Momentum, matrix_shape, muon_targets, muon_update
+from dragon_ms.train.optim.muon import Momentum, matrix_shape, muon_update
 from dragon_ms.train.optim.rates import Rates
 
 _CLIP_EPS = 1e-6  # MindFormers' value
@@ -98,7 +98,7 @@ class Optimizer(nn.Cell):
         self.weights = ParameterTuple(weights[name] for name in self.names)
         self.first_moments = self.weights.clone("adam_m", init="zeros")
         self.second_moments = self.weights.clone("adam_v", init="zeros")  # Muon keeps its direction here
-        targets = muon_targets(self._settings.muon, self._specs) if self._settings.type == "Muon" else []
+        targets = self._settings.muon.targets(self._specs) if self._settings.type == "Muon" else []
         self.muon_names = tuple(name for name in targets if name in self.names)
         self.by_muon = tuple(name in targets for name in self.names)
         self.max_norm = config.runner_wrapper.max_grad_norm if config.runner_wrapper.use_clip_grad else None
@@ -168,14 +168,15 @@ class Optimizer(nn.Cell):
             index, spec = self.names.index(name), self._specs[name]
             direction = _operand(whole.gather(name, self.second_moments[index]))
             update = muon_update(muon, direction.reshape(matrix_shape(muon, spec))).reshape(spec.shape)
-            weight, rate = self.weights[index], self._rates.lr * self._rates.factor(name)
+            weight, rate = self.weights[index], self._rates.lr * self._rates.factor(spec.group)
             kept = 1 - rate * self._rates.weight_decay * spec.decays
             set_slice(weight, _operand(weight) * kept - update[whole.box(name) or ...] * rate)
 
     def _multipliers(self) -> Tensor:
         """[weights, 8]: what each weight's scalars are multiplied by."""
         rows = [
-            _ONES._replace(rate=self._rates.factor(name), weight_decay=self._specs[name].decays) for name in self.names
+            _ONES._replace(rate=self._rates.factor(self._specs[name].group), weight_decay=self._specs[name].decays)
+            for name in self.names
         ]
         return Tensor(np.array(rows, np.float32))
 

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from typing import get_args
 
 from dragon_ms.config import Config
-from dragon_ms.config.training.rate_scales import Module, ModuleScale
+from dragon_ms.config.model.specs import ENDS, Module
+from dragon_ms.config.training.rate_scales import ModuleScale
 from dragon_ms.config.training.schedules import NoamSchedule, ScheduleSettings, ramp
 from dragon_ms.config.training.transfer import InitTransfer
 from dragon_ms.errors import ConfigError
 from dragon_ms.model.weights import weight_specs
-from dragon_ms.train.optim.modules import ENDS, module_of
 
 
 @dataclass(frozen=True)
@@ -20,9 +20,9 @@ class Rates:
     weight_decay: float
     factors: Mapping[Module, float] = field(default_factory=dict)
 
-    def factor(self, weight: str) -> float:
-        """On the learning rate of the weight of this name."""
-        return self.factors.get(module_of(weight), 1.0)
+    def factor(self, group: Module) -> float:
+        """On the learning rate of this group's weights."""
+        return self.factors.get(group, 1.0)
 
 
 def rates_at(config: Config, step: int, run_steps: int, transfer: InitTransfer | None = None) -> Rates:
@@ -43,7 +43,7 @@ def follows_run_length(config: Config, before: int, after: int, done: int) -> bo
 
 def check_scales(config: Config) -> None:
     specs = weight_specs(config.training_model_settings)
-    present = sorted({module_of(name) for name, spec in specs.items() if spec.trainable})
+    present = sorted({spec.group for spec in specs.values() if spec.trainable})
     for scale in config.training.module_lr_scales:
         if scale.target not in present:
             raise ConfigError(

@@ -17,7 +17,7 @@ from dragon_ms.config.parallel import ParallelConfig
 from dragon_ms.config.training.run import Autotune
 from dragon_ms.data.samples import SampleRules
 from dragon_ms.errors import ConfigError
-from dragon_ms.model.init import initial_weight
+from dragon_ms.model.weights import initial_weight
 from dragon_ms.parallel import World
 from dragon_ms.run_folder.paths import log_file
 from dragon_ms.runtime.child import ChildError, MemoryLimitError, Task, run_child

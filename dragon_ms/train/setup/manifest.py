@@ -11,7 +11,7 @@ from typing import Any
 from dragon_ms.config import Architecture, BDHSettings, Config
 from dragon_ms.files.durable import write_whole
 from dragon_ms.model.bdh.low_bit import report as low_bit
-from dragon_ms.model.manifest import model_spec, state_layout
+from dragon_ms.model.state import state_layout
 from dragon_ms.parallel.layout import Layout
 from dragon_ms.run_folder.paths import MANIFEST_FILE
 
@@ -38,7 +38,7 @@ def build_manifest(
 ) -> Json:
     """`operators` maps each operator to the form in which it runs. A plan has neither that nor data."""
     settings, override = config.training_model_settings, config.sequence_kernel_override
-    layout, rows, model = Layout.from_config(config), config.runner_config.batch_size, model_spec(settings)
+    layout, rows, model = Layout.from_config(config), config.runner_config.batch_size, settings.manifest()
     return {
         "run_name": config.output_dir.resolve().name,
         "backend_name": BACKEND_NAMES[config.context.device_target],
@@ -118,7 +118,7 @@ def _overrides(settings: Architecture) -> Json:
     stated = settings.to_mapping(stated_only=True)
     stated["block_size"] = stated.get("seq_length")
     if "sequence_kernel" in stated:
-        stated["sequence_kernel"] = model_spec(settings)["sequence_kernel"]
+        stated["sequence_kernel"] = settings.manifest()["sequence_kernel"]
     return {key: stated.get(key) for key in _OVERRIDE_KEYS}
 
 
@@ -188,9 +188,9 @@ def _kernel_spec(config: Config, operators: Mapping[str, str] | None) -> Json:
     elif settings.fused_kernels != "auto":
         fused = bool(settings.fused_kernels)
     return {
-        "sequence_kernel": model_spec(settings)["sequence_kernel"],
+        "sequence_kernel": settings.manifest()["sequence_kernel"],
         "fused_kernels_enabled": fused,
-        "rollout_fast_steps_per_slow_step": settings.fast_steps,
+        "rollout_fast_steps_per_slow_step": settings.fast_steps if isinstance(settings, BDHSettings) else 1,
     }
 
 

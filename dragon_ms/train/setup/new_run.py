@@ -15,7 +15,7 @@ def check_new_run(config: Config) -> None:
     if isinstance(settings, BDHSettings):
         _check_variants_act(settings)
     if config.optimizer.type == "Muon":
-        _check_muon_targets(config)
+        config.optimizer.muon.targets(weight_specs(settings))
     if config.tokenizer:
         config.tokenizer.check_followed()
     check_optimizer_split(config)
@@ -30,17 +30,4 @@ def _check_variants_act(settings: BDHSettings) -> None:
     if settings.mhc.enabled and "mhc" not in settings.variants:
         raise ConfigError(
             "mhc has one stream and one view, which is the plain model. Set mhc.num_streams to 2 or more."
-        )
-
-
-def _check_muon_targets(config: Config) -> None:
-    specs, wanted = weight_specs(config.training_model_settings), config.optimizer.muon.target_modules or ()
-    matrices = [name.rpartition(".")[2] for name, spec in specs.items() if spec.trainable and len(spec.shape) > 1]
-    absent = [name for name in wanted if name not in matrices]
-    if {"encoder", "encoder_v"} <= set(wanted):  # burn_dragon's lists name these two again, by the paper's names
-        absent = [name for name in absent if name not in ("decoder_x", "decoder_y")]
-    if absent:
-        raise ConfigError(
-            f"optimizer.muon.target_modules names {', '.join(absent)}, but this model's matrices are "
-            f"{', '.join(dict.fromkeys(matrices))}."
         )

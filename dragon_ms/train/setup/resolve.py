@@ -93,7 +93,7 @@ def resolve(
 
 def with_vocabulary(config: Config, data: TrainingData) -> Config:
     settings = config.model_settings.replace(vocab_size=data.vocab_size)
-    return config.with_model(settings.with_trigger(lambda text: data.tokenizer.encode(text).tolist()))
+    return config.with_model(settings.with_token_ids(lambda text: data.tokenizer.encode(text).tolist()))
 
 
 def _open_batches(config: Config, parent: ParentModel | None, saved_identity: Json | None) -> TrainingData:

@@ -47,7 +47,7 @@ def check_model(checkpoint: Checkpoint, settings: Architecture) -> None:
     """`settings` need not have been completed from the tokenizer yet."""
     saved = model_of(checkpoint)
     settings = settings.replace(vocab_size=settings.vocab_size or saved.settings.vocab_size)
-    settings = settings.with_trigger(lambda text: tokenizer_of(saved).encode(text).tolist())
+    settings = settings.with_token_ids(lambda text: tokenizer_of(saved).encode(text).tolist())
     _refuse_changes(checkpoint, "model's settings", saved.settings.differences(settings))
 
 

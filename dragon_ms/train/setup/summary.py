@@ -6,7 +6,6 @@ from collections import defaultdict
 from dragon_ms.config import Config
 from dragon_ms.config.training.run import ContextSettings
 from dragon_ms.config.training.transfer import InitTransfer
-from dragon_ms.model.flops import training_flops_per_token
 from dragon_ms.model.weights import parameter_count
 from dragon_ms.ops.backends import Backend
 from dragon_ms.parallel.layout import Layout
@@ -20,7 +19,7 @@ logger = logging.getLogger(__name__)
 def log_summary(job: Job, operators: Backend) -> None:
     config, data, start, total_steps = job.config, job.data, job.start, job.total_steps
     settings, rows = config.training_model_settings, config.global_batch_size
-    flops = training_flops_per_token(settings, config.kernel_block_size)
+    flops = settings.training_flops_per_token(config.kernel_block_size)
     lines = [
         *data.describe(total_steps, config.do_eval),
         f"Model: {parameter_count(settings):,} parameters; {settings.describe()}",

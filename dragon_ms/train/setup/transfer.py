@@ -10,11 +10,10 @@ from dragon_ms.checkpoint import StoredModel, open_model
 from dragon_ms.checkpoint.stored_model import tokenizer_of
 from dragon_ms.checkpoint.tensors import Reader
 from dragon_ms.config import Architecture, Config
+from dragon_ms.config.model.specs import ENDS
 from dragon_ms.data import Tokenizer
 from dragon_ms.errors import ConfigError
-from dragon_ms.model.init import initial_weight
-from dragon_ms.model.weights import read_under, weight_specs
-from dragon_ms.train.optim.modules import ENDS, module_of
+from dragon_ms.model.weights import initial_weight, read_under, weight_specs
 
 _LEAST_RMS = 1e-8
 
@@ -52,7 +51,7 @@ class Transfer:
                 f"have {heads} heads. The layers share their weights, so fresh_top_layers counts heads too."
             )
         touches_decoder = self._rules.preserve_fresh_decoder or self._rules.decoder_blend_alpha is not None
-        if touches_decoder and "shared_lowrank_decoder" not in map(module_of, self._specs):
+        if touches_decoder and "shared_lowrank_decoder" not in (spec.group for spec in self._specs.values()):
             raise ConfigError(
                 "This model has no decoder; remove preserve_fresh_decoder and decoder_blend_alpha from "
                 "training.init_transfer."
@@ -61,10 +60,10 @@ class Transfer:
     def weight(self, name: str) -> np.ndarray:
         if not self._specs[name].trainable:
             return read_under(self._settings, self._source.settings, self._source.read)(name)
-        return self._end(name) if module_of(name) in ENDS else self._backbone(name)
+        return self._end(name) if self._specs[name].group in ENDS else self._backbone(name)
 
     def _end(self, name: str) -> np.ndarray:
-        rules, is_head = self._rules, module_of(name) == "output_head"
+        rules, is_head = self._rules, self._specs[name].group == "output_head"
         kept = not rules.fresh_vocabulary and self._shares_vocabulary(self._source)
         weight = self._source.read(name) if kept else initial_weight(self._settings, name, self._seed)
         if rules.preserve_interface_output_head if is_head else rules.preserve_interface_input_embedding:
@@ -74,7 +73,7 @@ class Transfer:
         return weight
 
     def _backbone(self, name: str) -> np.ndarray:
-        rules, module = self._rules, module_of(name)
+        rules, module = self._rules, self._specs[name].group
         weight, reference = self._source.read(name), self._reference(name)
         if rules.match_fresh_rms:
             own, wanted = _rms(weight), _rms(reference)

@@ -8,8 +8,8 @@ from mindspore import Tensor
 
 from dragon_ms.checkpoint import Shard
 from dragon_ms.checkpoint.tensors import Reader
+from dragon_ms.config.model.specs import StateSpec
 from dragon_ms.inference.scoring import FlatState
-from dragon_ms.model.declarations import StateSpec
 from dragon_ms.parallel.layout import Layout, Place
 from dragon_ms.parallel.placement import Placement
 

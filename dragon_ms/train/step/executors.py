@@ -168,7 +168,7 @@ class _Partitioned(Executor):
         self._partitioner = Partitioner(config, layout, world.rank)
         self._partitioner.expect(len(TRAINING_COLUMNS), self._state_axes)
         self.model = partitioned_model(config.training_model_settings, layout, config.parallel.pipeline_config, backend)
-        self.weights = _weights_of(self.model, split.place.stage, layout.stages)
+        self.weights = self.model.weights_of_stage(split.place.stage)
         with no_init_parameters():
             count = sum(weight.requires_grad for weight in self.weights.values())
             self._norm = graphs.SlicedNorm(count, world.create_group("everyone", range(layout.size)))
@@ -246,7 +246,7 @@ class Pipelined(_Partitioned):
         layout, rank = split.layout, world.rank
         self.reads_data = split.place.stage in (0, layout.stages - 1) or _layers_read_data(config)
         group = world.create_group(f"stages_{rank % layout.stage_size}", layout.peers_across_stages(rank))
-        shared = [name for name in self.weights if name in self.model.shared_weights]
+        shared = [name for name, spec in weight_specs(self.model.settings).items() if spec.is_shared]
         with no_init_parameters():
             pipeline = Pipeline(MicroBatchLoss(self.model, validates=False), layout)
             self._training = graphs.PipelineGraph(pipeline, self.optimizer, shared, group, layout.optimizer)
@@ -273,11 +273,6 @@ def new_executor(config: Config, split: BatchSplit, world: World, backend: Backe
     if world.size > 1 and world.partitioned:
         return (Pipelined if split.layout.stages > 1 else Sliced)(config, split, world, backend)
     return (Replicas if world.size > 1 else Local)(config, split, world, backend)
-
-
-def _weights_of(model: LanguageModel, stage: int, stages: int) -> dict[str, Parameter]:
-    elsewhere = {"embed": stage > 0, **dict.fromkeys(model.head_weights, stage < stages - 1)}
-    return {name: weight for name, weight in model.weights_of_stage(stage).items() if not elsewhere.get(name)}
 
 
 def _layers_read_data(config: Config) -> bool:

@@ -19,11 +19,11 @@ def micro_batch_shape(config: Config) -> MicroBatchShape:
     """The largest that any layer is given: fast steps repeat tokens, and hyper-connections repeat rows."""
     layout, training, settings = Layout.from_config(config), config.training, config.training_model_settings
     length = settings.seq_length // layout.context
-    row_copies, token_copies = settings.most_copies
     chunk = min(training.tbptt_chunk_size or length, length)
+    rows, tokens = settings.largest_call(config.runner_config.batch_size, chunk)
     return MicroBatchShape(
-        rows=config.runner_config.batch_size * row_copies,
-        length=chunk * token_copies,
+        rows=rows,
+        length=tokens,
         carried=chunk < length or training.tbptt_persist_across_steps or layout.context > 1,
         head_parts=layout.model if layout.by_heads else 1,
         neuron_parts=1 if layout.by_heads else layout.model,

@@ -1,1 +1,1 @@
-"""Low-bit weights, activations and state. `formats`, `rho_spec` and `report` import no framework."""
+"""Low-bit weights, activations and state. `formats` and `report` import no framework."""

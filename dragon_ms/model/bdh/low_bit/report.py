@@ -7,7 +7,6 @@ from typing import Any
 from dragon_ms.config import Architecture, BDHSettings, Config
 from dragon_ms.config.model.low_bit import Rho, kernels_allowed
 from dragon_ms.model.bdh.low_bit.formats import product_formats, quantised_weights, runtime_of
-from dragon_ms.model.state import block_state_specs
 from dragon_ms.native import instruction_sets
 from dragon_ms.ops.backends.cpu.sparse import BLOCK, PACKED_WIDTH, block_count
 from dragon_ms.ops.low_bit.formats import words_for
@@ -50,7 +49,11 @@ def kernel_entries(config: Config, operators: Mapping[str, str] | None) -> Json:
         return {}
     quant, rows, tokens = settings.quant, config.runner_config.batch_size, config.kernel_block_size
     supported = config.context.device_target == "CPU" and bool(instruction_sets())
-    native = operators.get("low_bit_encode") == "native" if operators else supported and kernels_allowed(config)
+    native = (
+        operators.get("low_bit_encode") == "native"
+        if operators
+        else supported and kernels_allowed(settings, config.context.device_target)
+    )
     saved = quant.saved_activations
     keeps = saved.enabled and native
     return {
@@ -77,7 +80,7 @@ def _saved_inputs(settings: BDHSettings, layer: int, rows: int, tokens: int) -> 
         product_formats(settings.quant, False),
     )
     rows, tokens, heads = rows * settings.views(layer), own.seq_length, settings.n_head
-    readers = 1 if settings.sequence_kernel.memory_system.startswith("mamba") else heads  # a mixer's heads share a read
+    readers = 1 if settings.memory.shared_read else heads
     u, read, y = (formats[weight].saved_bits for weight in ("encoder", "encoder_v", "decoder"))
     tile = PACKED_WIDTH - BLOCK + words_for(BLOCK, y)  # a neuron's mask and values over a block of tokens
     shapes = {
@@ -96,7 +99,7 @@ def memory(settings: BDHSettings, rows: int, tokens: int, keeps_inputs: bool) ->
     layers, codes = range(settings.n_layer), quantised_weights(settings.quant)
     matrix = settings.n_embd * settings.latent_total
     inputs = (tensor["bytes"] for layer in layers for tensor in _saved_inputs(settings, layer, rows, tokens))
-    state = (spec for layer in layers for spec in block_state_specs(settings, layer))
+    state = (spec for layer in layers for spec in settings.memory_state(layer))
     return {
         "master_weight_bytes": _WORD_BYTES * matrix * len(codes),
         "execution_weight_bytes": sum(math.ceil(matrix * bits / 8) + _WORD_BYTES for bits in codes.values()),

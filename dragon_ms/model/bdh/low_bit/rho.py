@@ -5,10 +5,9 @@ import numpy as np
 from mindspore import Tensor, nn, ops
 
 from dragon_ms.config.model.bdh import BDHSettings
-from dragon_ms.config.model.low_bit import RHO_BLOCK
-from dragon_ms.model.bdh.low_bit.rho_spec import COMPRESSED_BITS
-from dragon_ms.model.bdh.memories.base import LayerState
-from dragon_ms.model.declarations import StateSpec
+from dragon_ms.config.model.low_bit import COMPRESSED_BITS, RHO_BLOCK
+from dragon_ms.config.model.specs import StateSpec
+from dragon_ms.model.state import LayerState
 from dragon_ms.ops.core.axes import over
 from dragon_ms.ops.core.sequence import Remainder
 from dragon_ms.ops.low_bit.formats import INT8_LIMIT, SMALLEST_SCALE

@@ -1,22 +1,31 @@
 from collections.abc import Mapping
 
 import mindspore as ms
-from mindspore import Parameter, Tensor, ops
+from mindspore import Parameter, Tensor, nn, ops
 
 from dragon_ms.config.model.bdh import BDHSettings
-from dragon_ms.model.bdh.memories.base import LayerState, Memory
-from dragon_ms.model.bdh.memories.linear_attention_spec import operator_spec
-from dragon_ms.model.bdh.variants.fanout import FirstNeurons
+from dragon_ms.config.model.memories import LinearAttention
+from dragon_ms.model.bdh.row_ops import FirstNeurons
+from dragon_ms.model.state import LayerState
 from dragon_ms.ops.backends import Backend
+from dragon_ms.ops.bdh.linear_attention import LinearAttentionSpec
 
 
-class LinearAttention(Memory):
-    """BDH's own memory: x is both query and key, and u is every head's value."""
-
+@LinearAttention.built_by
+class LinearAttentionCell(nn.Cell):
     def __init__(self, settings: BDHSettings, weights: Mapping[str, Parameter], backend: Backend) -> None:
-        super().__init__(settings, weights, backend)
-        spec = operator_spec(settings)
-        self.attend, self.log_decay = backend.build(spec), spec.log_decay
+        super().__init__()
+        self.attend = backend.build(
+            LinearAttentionSpec(
+                heads=settings.n_head,
+                width=settings.n_embd,
+                neurons=settings.latent_per_head,
+                rotation="none" if settings.rotary_embedding == "alibi" else settings.rotary_embedding,
+                log_decay=LinearAttention().log_decay(settings),
+                one_chunk=settings.sequence_kernel.executor == "dense_score_short_context",
+                compute_dtype=settings.compute_dtype,
+            )
+        )
         self.frequencies = weights.get("rope_frequencies", ops.zeros(settings.latent_per_head, ms.float32))
         self.own_neurons = FirstNeurons("n", settings.latent_per_head)
 

@@ -1,4 +1,4 @@
-"""What the Cells of the three Mamba mixers share."""
+"""Mamba-1 and Mamba-2, and what Mamba-3 shares with them."""
 
 from collections.abc import Mapping, Sequence
 
@@ -6,14 +6,15 @@ import mindspore as ms
 from mindspore import Parameter, Tensor, nn, ops
 
 from dragon_ms.config.model.bdh import BDHSettings
-from dragon_ms.model.bdh.memories.base import LayerState, Memory
-from dragon_ms.model.bdh.memories.mamba_spec import Sizes
-from dragon_ms.model.state import state_specs
+from dragon_ms.config.model.memories import Mamba, Mamba1, Mamba2, MambaSizes
+from dragon_ms.model.state import LayerState
 from dragon_ms.ops.backends import Backend
+from dragon_ms.ops.core.axes import over
 from dragon_ms.ops.core.product import Product
 from dragon_ms.ops.core.sequence import Columns
 from dragon_ms.ops.ssm.causal_conv import CausalConvSpec
 from dragon_ms.ops.ssm.gated_norm import GatedNormSpec
+from dragon_ms.ops.ssm.selective_scan import SelectiveScanSpec
 from dragon_ms.ops.ssm.state_space_dual import StateSpaceDualSpec
 
 TOKENS = "b__"  # [B, T, anything]
@@ -56,7 +57,7 @@ class Convolution(nn.Cell):
 
 def dual_spec(settings: BDHSettings, groups: int) -> StateSpaceDualSpec:
     return StateSpaceDualSpec(
-        heads=Sizes.of(settings).heads,
+        heads=MambaSizes.of(settings).heads,
         groups=groups,
         head_width=settings.mamba.headdim,
         state_size=settings.mamba.d_state,
@@ -65,25 +66,23 @@ def dual_spec(settings: BDHSettings, groups: int) -> StateSpaceDualSpec:
     )
 
 
-class Mamba(Memory):
-    """A whole mixer in the memory's place: it reads only u, sees the current token, and serves all heads alike."""
-
-    shared_read = True
+class MambaCell(nn.Cell):
+    """The two projections and the gate, around a subclass's scan."""
 
     def __init__(
         self,
+        mamba: Mamba,
         settings: BDHSettings,
         weights: Mapping[str, Parameter],
         backend: Backend,
-        widths: Sequence[int],
         gate: GatedNormSpec,
     ) -> None:
-        super().__init__(settings, weights, backend)
-        self.state_shapes = tuple(spec.shape(1)[1:] for spec in state_specs(settings))
-        self.project_in = Projection(weights["mamba.in_proj"], settings.compute_dtype, widths)
+        super().__init__()
+        self.state_shapes = tuple(spec.shape(1)[1:] for spec in mamba.state(settings))
+        self.project_in = Projection(weights["mamba.in_proj"], settings.compute_dtype, mamba.projected_widths(settings))
         self.project_out = Projection(weights["mamba.out_proj"], settings.compute_dtype)
         self.d_skip, self.gate = weights["mamba.d_skip"], backend.build(gate)
-        self.norm_weight = weights.get("mamba.norm_weight", ops.ones(Sizes.of(settings).inner, ms.float32))
+        self.norm_weight = weights.get("mamba.norm_weight", ops.ones(MambaSizes.of(settings).inner, ms.float32))
 
     def scan(
         self, parts: tuple[Tensor, ...], state: LayerState, resets: Tensor, lengths: Tensor
@@ -98,3 +97,60 @@ class Mamba(Memory):
         o, z, next_state = self.scan(self.project_in(u), empty if state is None else state, resets, lengths)
         (a,) = self.project_out(self.gate(o.reshape(z.shape), z, self.norm_weight))
         return a.reshape((1, *a.shape)), None if state is None else next_state
+
+
+@Mamba1.built_by
+class Mamba1Cell(MambaCell):
+    def __init__(self, settings: BDHSettings, weights: Mapping[str, Parameter], backend: Backend) -> None:
+        sizes = MambaSizes.of(settings)
+        super().__init__(Mamba1(), settings, weights, backend, GatedNormSpec())
+        self.a_log, self.dt_bias = weights["mamba.a_log"], weights["mamba.dt_proj_bias"]
+        self.convolve = Convolution(weights, backend, (sizes.inner,))
+        self.select = Projection(weights["mamba.x_proj"], settings.compute_dtype)
+        self.cut = Columns(TOKENS, (sizes.step_rank, sizes.state, sizes.state))
+        self.project_step = Projection(weights["mamba.dt_proj_weight"], settings.compute_dtype)
+        self.recur = backend.build(SelectiveScanSpec(channels=sizes.inner, state_size=sizes.state))
+        self.exp, self.negate = over(ops.Exp(), "__"), over(ops.Neg(), "__")
+
+    def scan(
+        self, parts: tuple[Tensor, ...], state: LayerState, resets: Tensor, lengths: Tensor
+    ) -> tuple[Tensor, Tensor, LayerState]:
+        inputs, z = parts
+        rho, window = state
+        v, window = self.convolve(inputs, resets, lengths, window)
+        narrow_delta, b, c = self.cut(self.select(v)[0])
+        delta, rate = self.project_step(narrow_delta)[0], self.negate(self.exp(self.a_log))
+        first = rho.reshape((-1, *rate.shape))
+        o, last = self.recur(v, delta, b, c, rate, self.dt_bias, self.d_skip, resets, lengths, first)
+        return o, z, (last.reshape(rho.shape), window)
+
+
+@Mamba2.built_by
+class Mamba2Cell(MambaCell):
+    def __init__(self, settings: BDHSettings, weights: Mapping[str, Parameter], backend: Backend) -> None:
+        mamba, sizes = settings.mamba, MambaSizes.of(settings)
+        if mamba.norm_before_gate:
+            gate = GatedNormSpec(norm="before", eps=mamba.norm_eps)
+        else:
+            gate = GatedNormSpec(norm="after", groups=sizes.groups, eps=mamba.norm_eps)
+        super().__init__(Mamba2(), settings, weights, backend, gate)
+        self.heads, self.groups = sizes.heads, sizes.groups
+        self.a_log, self.dt_bias = weights["mamba.a_log"], weights["mamba.dt_bias"]
+        self.convolve = Convolution(weights, backend, (sizes.inner, sizes.keys, sizes.keys))
+        self.recur = backend.build(dual_spec(settings, sizes.groups))
+        self.exp, self.negate = over(ops.Exp(), "_"), over(ops.Neg(), "_")
+        self.shift, self.scale = over(ops.Add(), TOKENS, "_"), over(ops.Mul(), TOKENS, "_")
+        self.softplus = over(ops.Softplus(), TOKENS)
+
+    def scan(
+        self, parts: tuple[Tensor, ...], state: LayerState, resets: Tensor, lengths: Tensor
+    ) -> tuple[Tensor, Tensor, LayerState]:
+        z, inputs, delta = parts
+        rho, window = state
+        v, b, c, window = self.convolve(inputs, resets, lengths, window)
+        step = self.softplus(self.shift(delta, self.dt_bias))
+        log_decay = self.scale(step, self.negate(self.exp(self.a_log)))
+        by_group, by_head = (*z.shape[:2], self.groups, -1), (*z.shape[:2], self.heads, -1)
+        q, k, v = c.reshape(by_group), b.reshape(by_group), v.reshape(by_head)
+        o, rho = self.recur(q, k, v, log_decay, step, step, self.d_skip, resets, lengths, rho)
+        return o, z, (rho, window)

@@ -5,10 +5,9 @@ import mindspore as ms
 from mindspore import Parameter, Tensor, nn, ops
 
 from dragon_ms.config.model.bdh import BDHSettings
-from dragon_ms.model.bdh.memories.base import LayerState
-from dragon_ms.model.bdh.memories.mamba import TOKENS, Mamba, dual_spec
-from dragon_ms.model.bdh.memories.mamba3_spec import control_widths
-from dragon_ms.model.bdh.memories.mamba_spec import Sizes
+from dragon_ms.config.model.memories import Mamba3, MambaSizes
+from dragon_ms.model.bdh.memories.mamba import TOKENS, MambaCell, dual_spec
+from dragon_ms.model.state import LayerState
 from dragon_ms.ops.backends import Backend
 from dragon_ms.ops.core.axes import over
 from dragon_ms.ops.core.product import Product
@@ -51,16 +50,16 @@ class LastToken(nn.Cell):
         return self.add(last.reshape(kept.shape), self.multiply(kept, self.cut(chosen, 0, 1)))
 
 
-class Mamba3(Mamba):
-    """Mamba-2's scan with a trapezoid rule in place of the convolution, and keys that the data rotates.
+@Mamba3.built_by
+class Mamba3Cell(MambaCell):
+    """A token is written with the share lambda of its own step, and again with the rest of the next token's step.
 
-    A token is written with the share lambda of its own step, and again with the rest of the next token's step. Only
-    later tokens see the second write, so the scan makes both at once; the last token's second write waits in the state.
+    Only later tokens see the second write, so the scan makes both at once; the last token's waits in the state.
     """
 
     def __init__(self, settings: BDHSettings, weights: Mapping[str, Parameter], backend: Backend) -> None:
-        mamba, sizes, controls = settings.mamba, Sizes.of(settings), control_widths(settings)
-        super().__init__(settings, weights, backend, (sizes.inner, sizes.inner, sum(controls)), GatedNormSpec())
+        mamba, sizes, controls = settings.mamba, MambaSizes.of(settings), Mamba3.control_widths(settings)
+        super().__init__(Mamba3(), settings, weights, backend, GatedNormSpec())
         self.dt_bias, self.a_floor, self.cut = weights["mamba.dt_bias"], mamba.a_floor, Columns(TOKENS, controls)
         self.keys, self.queries = (
             HeadKeys(weights[f"mamba.{name}_norm_weight"], weights[f"mamba.{name}_bias"], sizes.groups, mamba.norm_eps)

@@ -1,20 +1,20 @@
 from collections.abc import Mapping
 
-from mindspore import Parameter, Tensor, ops
+from mindspore import Parameter, Tensor, nn, ops
 
 from dragon_ms.config.model.bdh import BDHSettings
-from dragon_ms.model.bdh.memories.base import LayerState, Memory
-from dragon_ms.model.bdh.variants.fanout import FirstNeurons
+from dragon_ms.config.model.memories import Rwkv8
+from dragon_ms.model.bdh.row_ops import FirstNeurons
+from dragon_ms.model.state import LayerState
 from dragon_ms.ops.backends import Backend
 from dragon_ms.ops.core.axes import over
 from dragon_ms.ops.ssm.normalized_attention import NormalizedAttentionSpec
 
 
-class Rwkv8(Memory):
-    """Each neuron recalls a running mean of the values that it fired on, and forgets at a rate of its own."""
-
+@Rwkv8.built_by
+class Rwkv8Cell(nn.Cell):
     def __init__(self, settings: BDHSettings, weights: Mapping[str, Parameter], backend: Backend) -> None:
-        super().__init__(settings, weights, backend)
+        super().__init__()
         self.time_decay = weights["rwkv_time_decay"]
         self.own_neurons = FirstNeurons("hn", settings.latent_per_head)
         self.attend = backend.build(

@@ -1,1 +1,1 @@
-"""Fan-out, fast steps and the extra memories. `spec` declares their state without a framework."""
+"""The Cells of the variants and the residual connectors that `config/model/` declares."""

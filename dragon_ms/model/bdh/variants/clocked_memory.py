@@ -1,28 +1,28 @@
 import mindspore as ms
 from mindspore import Tensor, nn, ops
 
-from dragon_ms.config.model.bdh import BDHSettings
-from dragon_ms.model.bdh.block import Block
-from dragon_ms.model.bdh.memories.base import LayerState
+from dragon_ms.config.model.variants import ClockedSlowMemory
+from dragon_ms.model.bdh.block import Site
 from dragon_ms.model.bdh.row_ops import joining
-from dragon_ms.model.bdh.variants.spec import clocked_state
 from dragon_ms.model.bdh.variants.windows import Slots, WindowedLayer
 from dragon_ms.model.language_model import TokenMetadata, token_metadata
-from dragon_ms.model.state import block_state_specs
+from dragon_ms.model.state import LayerState
 from dragon_ms.ops.core.axes import over
 
 
+@ClockedSlowMemory.built_by
 class ClockedLayer(WindowedLayer):
     """
     output = u + scale h                              for each token
     h = Block(the window's mean of u), at position k  when window k closes
     """
 
-    def __init__(self, block: Block, settings: BDHSettings, index: int) -> None:
+    def __init__(self, block: nn.Cell, site: Site) -> None:
+        settings, index = site.settings, site.layer
         clock = settings.clocked_slow_memory
-        super().__init__(block, clocked_state(settings, index), clock.chunk_tokens, settings.fast_steps)
+        super().__init__(block, clock.state(settings, settings.views(index)), clock.chunk_tokens, settings.fast_steps)
         self.scale, self.prepend = clock.residual_scale, joining("b__", 1, 2)
-        self.forget = nn.CellList([_RowScale(spec.axes) for spec in block_state_specs(settings, index)])
+        self.forget = nn.CellList([_RowScale(spec.axes) for spec in settings.memory_state(index)])
 
     def at_closers(self, closer: Tensor, values: Tensor) -> Tensor:
         """[B, K, 1]: the integers `values` [B, T] at each window's closing token."""
@@ -34,7 +34,7 @@ class ClockedLayer(WindowedLayer):
     ) -> tuple[Tensor, LayerState | None, Tensor]:
         """The block over the windows that close, which come first in each row. The others are its padding."""
         rows, (batch, count) = self.rows, (means.shape[0], means.shape[1] - 1)
-        closer, cleared = rows.along(slots[3], 1, 0, count), rows.along(slots[4], 1, 0, count)
+        closer, cleared = rows.along(slots["closer"], 1, 0, count), rows.along(slots["cleared"], 1, 0, count)
         keys = tokens["dropout_keys"]
         windows = token_metadata(
             None,
@@ -57,7 +57,7 @@ class ClockedLayer(WindowedLayer):
         before = self.prepend((hidden, results))
 
         # A reset in the open window has not reached the block, so it is applied here.
-        survives = rows.multiply(slots[5], rows.one_minus(slots[4]))
+        survives = rows.multiply(slots["is_open"], rows.one_minus(slots["cleared"]))
         if state is not None:
             state = tuple([self.forget[i](state[i], rows.sum(survives, 1)) for i in range(len(state))])
         own = (rows.transposed_product(survives, before), carried_sum)

@@ -1,17 +1,51 @@
+from collections.abc import Sequence
+
 from mindspore import Tensor, nn, ops
 
-from dragon_ms.config.model.bdh import BDHSettings
 from dragon_ms.config.model.variants import SummaryMemory
-from dragon_ms.model.bdh.memories.base import LayerState
+from dragon_ms.model.bdh.block import Site
 from dragon_ms.model.bdh.row_ops import RowOps, joining
-from dragon_ms.model.bdh.variants.spec import summary_state, trigger_of
-from dragon_ms.model.bdh.variants.trigger import Trigger
 from dragon_ms.model.bdh.variants.windows import WindowedLayer
 from dragon_ms.model.language_model import TokenMetadata
+from dragon_ms.model.state import LayerState
 from dragon_ms.ops.core.linear_scan import ChunkScan
+from dragon_ms.ops.core.sequence import TokenFlags, counting
 
 _MATCH_EPS = 1e-6
 _LEAST_FACTOR = 1e-30  # its logarithm is finite
+
+
+class Trigger(nn.Cell):
+    """Finds where a sequence of tokens ends, also if it began in an earlier call, but not across a reset.
+
+    The earlier tokens are kept as their ids plus 1, so that the empty state's 0 matches nothing.
+    """
+
+    def __init__(self, token_ids: Sequence[int]) -> None:
+        super().__init__()
+        self.codes = tuple(token + 1.0 for token in token_ids)
+        self.rows, self.flags, self.prepend = RowOps("b__"), TokenFlags(), joining("b__", 2, 2)
+
+    def construct(
+        self, input_ids: Tensor, resets: Tensor, lengths: Tensor, earlier: tuple[Tensor, ...]
+    ) -> tuple[Tensor, tuple[Tensor, ...]]:
+        """Flags [B, T, 1], and the next `earlier`: one tensor [B, 1, tokens - 1], or none for a single token."""
+        rows, kept, (batch, length) = self.rows, len(self.codes) - 1, input_ids.shape
+        codes = rows.plus(rows.floats(input_ids.reshape(batch, 1, length)), 1.0)
+        ends = rows.zeros_of(rows.plus(codes, -self.codes[kept]))
+        if kept:
+            documents = rows.running_sum(self.flags(resets, lengths)[1].reshape(batch, 1, length), 2)
+            codes = self.prepend((earlier[0], codes))
+            all_documents = self.prepend((rows.times(earlier[0], 0.0), documents))
+            for i in range(kept):
+                agrees = rows.zeros_of(rows.plus(rows.along(codes, 2, i, i + length), -self.codes[i]))
+                ends = rows.multiply(ends, agrees)
+            ends = rows.multiply(ends, rows.equal(rows.along(all_documents, 2, 0, length), documents))
+            codes = rows.multiply(codes, rows.equal(all_documents, rows.largest(documents, 2)))
+            offsets = counting(kept).reshape(1, kept, 1) - counting(kept + length).reshape(1, 1, -1)
+            last = rows.zeros_of(rows.shift(rows.floats(lengths.reshape(batch, 1, 1)), offsets))
+            earlier = (ops.stop_gradient(rows.sum(rows.multiply(last, codes), 2).reshape(batch, 1, kept)),)
+        return ops.stop_gradient(ends.reshape(batch, length, 1)), earlier
 
 
 class Writes(nn.Cell):
@@ -66,15 +100,18 @@ class SurprisedWrites(nn.Cell):
         return before, m
 
 
+@SummaryMemory.built_by
 class SummaryLayer(WindowedLayer):
     """Layer(u + scale m), where m is a running mean of the means of u over the windows that have closed."""
 
-    def __init__(self, inner: nn.Cell, settings: BDHSettings, index: int) -> None:
-        summary, trigger = settings.summary_memory, trigger_of(settings)
-        super().__init__(inner, summary_state(settings, index), summary.chunk_tokens, settings.fast_steps)
+    def __init__(self, inner: nn.Cell, site: Site) -> None:
+        settings, summary = site.settings, site.settings.summary_memory
+        super().__init__(
+            inner, summary.state(settings, settings.views(site.layer)), summary.chunk_tokens, settings.fast_steps
+        )
         self.scale = summary.residual_scale
         self.writes = SurprisedWrites(summary) if summary.surprise_gate_threshold else Writes(summary)
-        self.trigger = Trigger(trigger) if trigger else None
+        self.trigger = Trigger(summary.trigger) if summary.trigger else None
 
     def construct(
         self, u: Tensor, state: LayerState | None, tokens: TokenMetadata
@@ -84,7 +121,7 @@ class SummaryLayer(WindowedLayer):
         positions, resets, lengths = once["positions"], once["resets"], once["lengths"]
         state, own = self.split_state(state, lengths)
         slots = self.windows(positions, resets, lengths)
-        closer, kept = slots[3], rows.one_minus(slots[4])
+        closer, kept = slots["closer"], rows.one_minus(slots["cleared"])
         sums, carried_sum = self.sums(summand, own[1], slots)
         in_first = rows.zeros_of(rows.floats(rows.quotient(positions.reshape((*positions.shape, 1)), self.size)))
         strength, is_first = rows.sum(closer, 2), ops.stop_gradient(rows.product(closer, in_first))

@@ -9,15 +9,15 @@ from collections.abc import Sequence
 import mindspore as ms
 from mindspore import Tensor, nn, ops
 
-from dragon_ms.model.bdh.memories.base import LayerState
+from dragon_ms.config.model.specs import StateSpec
 from dragon_ms.model.bdh.row_ops import RowOps
-from dragon_ms.model.bdh.variants.fast_steps import FastSteps
-from dragon_ms.model.declarations import StateSpec
+from dragon_ms.model.bdh.variants.copies import FastSteps
 from dragon_ms.model.language_model import TokenMetadata
+from dragon_ms.model.state import LayerState
 from dragon_ms.ops.core.sequence import TokenFlags, counting
 
-Slots = tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]
-"""Flags in float32, for S slots:
+Slots = dict[str, Tensor]
+"""Flags in float32, for S slots. A dict, because a compiled graph takes no NamedTuple:
 
 summed [B, S, T]    the tokens that add to the slot's sum
 inherits [B, S, 1]  whether the sum carried into the call does too
@@ -56,8 +56,14 @@ class Windows(nn.Cell):
             rows.zeros_of(rows.shift(rows.sum(closes, 2), number)),
         )
         fixed = ops.stop_gradient
-        closer = rows.multiply(member, closes)
-        return fixed(summed), fixed(inherits), fixed(readers), fixed(closer), fixed(cleared), fixed(is_open)
+        return {
+            "summed": fixed(summed),
+            "inherits": fixed(inherits),
+            "readers": fixed(readers),
+            "closer": fixed(rows.multiply(member, closes)),
+            "cleared": fixed(cleared),
+            "is_open": fixed(is_open),
+        }
 
 
 class WindowedLayer(nn.Cell):
@@ -93,11 +99,11 @@ class WindowedLayer(nn.Cell):
 
     def sums(self, values: Tensor, carried: Tensor, slots: Slots) -> tuple[Tensor, Tensor]:
         """Each slot's sum [B, S, F] of `values` [B, T, F], and the sum to carry on."""
-        summed, inherits, _, _, _, is_open = slots
+        summed, inherits, is_open = slots["summed"], slots["inherits"], slots["is_open"]
         sums = self.rows.add(self.rows.product(summed, values), self.rows.multiply(inherits, carried))
         return sums, self.rows.transposed_product(is_open, sums)
 
     def add_recalled(self, u: Tensor, before: Tensor, scale: float, slots: Slots) -> Tensor:
         """Adds to each token its share of what the memory held before the token's slot, [B, S, D]."""
-        recalled = self.rows.transposed_product(slots[2], self.rows.times(before, scale))
+        recalled = self.rows.transposed_product(slots["readers"], self.rows.times(before, scale))
         return self.rows.add(u, recalled if self.fast_steps is None else self.fast_steps.repeat(recalled))

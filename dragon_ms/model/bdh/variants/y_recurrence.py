@@ -1,18 +1,13 @@
-from collections.abc import Mapping
 from typing import Any
 
 import mindspore as ms
-from mindspore import Parameter, Tensor, ops
+from mindspore import Tensor, ops
 
-from dragon_ms.config.model.bdh import BDHSettings
-from dragon_ms.model.bdh.block import Block
-from dragon_ms.model.bdh.memories import cell_of
-from dragon_ms.model.bdh.memories.base import LayerState
-from dragon_ms.model.bdh.variants.spec import y_neuron_state
-from dragon_ms.model.draws import firing_thresholds
+from dragon_ms.config.model.draws import firing_thresholds
+from dragon_ms.config.model.variants import YNeuronRecurrence
+from dragon_ms.model.bdh.block import Block, Site
 from dragon_ms.model.language_model import TokenMetadata
-from dragon_ms.model.state import state_specs
-from dragon_ms.ops.backends import Backend
+from dragon_ms.model.state import LayerState
 from dragon_ms.ops.bdh.encode import PackSpec
 from dragon_ms.ops.bdh.encode.plain import Firing
 from dragon_ms.ops.bdh.gate_decode.plain import KeyedDropout
@@ -20,6 +15,7 @@ from dragon_ms.ops.bdh.gate_decode.plain import KeyedDropout
 _LEAST_MEAN_SQUARE = 1e-12
 
 
+@YNeuronRecurrence.built_by
 class RecurrentBlock(Block):
     """
     x = relu(u E) + carry s         for each token
@@ -29,17 +25,18 @@ class RecurrentBlock(Block):
     closing token, and pads the rest. No partitioner sees it, so its own primitives have no axes.
     """
 
-    def __init__(self, settings: BDHSettings, weights: Mapping[str, Parameter], backend: Backend, index: int) -> None:
-        super().__init__(settings, weights, backend, index)
+    def __init__(self, site: Site) -> None:
+        super().__init__(site)
+        settings, backend = site.settings, site.backend
         recurrence, dtype = settings.y_neuron_recurrence, settings.compute_dtype
         self.carry, self.decay = recurrence.carry_in_scale, recurrence.state_decay
         self.scale, self.cap = recurrence.state_update_scale, recurrence.state_rms_cap
         self.window = recurrence.chunk_tokens
         self.longest_turn = (self.window - 1) * settings.fast_steps + 1
-        specs = state_specs(self.settings) + y_neuron_state(settings, index)
+        specs = settings.memory.state(self.settings) + recurrence.state(self.settings, views=1)
         self.state_shapes = tuple(spec.shape(1)[1:] for spec in specs)
         self.pack = backend.build(PackSpec(compute_dtype=dtype))
-        self.fire = Firing(settings.n_head, cell_of(settings).shared_read, firing_thresholds(settings)[1], dtype)
+        self.fire = Firing(settings.n_head, settings.memory.shared_read, firing_thresholds(settings)[1], dtype)
         self.dropout = KeyedDropout(settings.dropout) if settings.dropout else None
 
     def updated(self, s: Tensor, x: Tensor, a: Tensor, encoder_v: Tensor, keys: Tensor | None) -> Tensor:

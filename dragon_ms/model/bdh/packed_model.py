@@ -9,15 +9,41 @@ from mindspore import Parameter, Tensor
 from numpy.typing import NDArray
 
 from dragon_ms.config.model.bdh import BDHSettings
-from dragon_ms.model.bdh.low_bit.formats import Runtime, quantised_weights, runtime_of, scale_name
-from dragon_ms.model.bdh.low_bit.packed_weight import PackedWeight
-from dragon_ms.model.bdh.low_bit.stepper import PackedStepper, steps_natively
+from dragon_ms.config.model.specs import WeightSpec
+from dragon_ms.model.bdh.low_bit.formats import (
+    PackedWeight,
+    Runtime,
+    product_formats,
+    quantised_weights,
+    runtime_of,
+    scale_name,
+)
 from dragon_ms.model.bdh.model import BDH
-from dragon_ms.model.declarations import WeightSpec
-from dragon_ms.model.state import State
-from dragon_ms.model.stepper import GraphStepper, Stepper
+from dragon_ms.model.bdh.native_stepper import Arrays, NativeStepper
+from dragon_ms.model.state import GraphStepper, State, Stepper
 from dragon_ms.model.weights import check_fit, weight_specs
 from dragon_ms.ops.low_bit.formats import pack_words, unpack, words_for
+
+
+def steps_natively(settings: BDHSettings, implementations: Mapping[str, str]) -> bool:
+    """Whether the fused step computes this model's function. It keeps rho in float32."""
+    native = all(implementations.get(name) == "native" for name in ("low_bit_encode", "linear_attention"))
+    return native and set(settings.variants) <= {"quant"}
+
+
+class PackedStepper(NativeStepper):
+    layer_operator = "low_bit_step_layer"
+
+    def __init__(self, settings: BDHSettings, weights: Arrays, state: State) -> None:
+        self.formats = product_formats(settings.quant, packed=True)
+        super().__init__(settings, weights, state)
+
+    def matrices(self, weights: Arrays) -> tuple[NDArray[Any], ...]:
+        arguments: list[NDArray[Any]] = []
+        for name, formats in self.formats.items():
+            rows = weights[name] if name == "decoder" else np.ascontiguousarray(weights[name].swapaxes(1, 2))
+            arguments += [formats.as_array(), rows, weights.get(scale_name(name), np.ones(1, np.float32))]
+        return tuple(arguments)
 
 
 class PackedBDH(BDH):

@@ -7,13 +7,12 @@ from mindspore import Parameter, Tensor, nn, ops
 
 from dragon_ms.config.model.bdh import BDHSettings
 from dragon_ms.config.model.connectors import HyperConnections
-from dragon_ms.model.bdh.connectors.dropout import StreamDropout
-from dragon_ms.model.bdh.memories.base import LayerState
-from dragon_ms.model.bdh.row_ops import RowOps
+from dragon_ms.model.bdh.block import Site
+from dragon_ms.model.bdh.norm import Norm
+from dragon_ms.model.bdh.row_ops import RowOps, StreamDropout
 from dragon_ms.model.bdh.variants.copies import ROWS, Copies
 from dragon_ms.model.language_model import TokenMetadata, token_metadata
-from dragon_ms.model.norm import Norm
-from dragon_ms.ops.backends import Backend
+from dragon_ms.model.state import LayerState
 from dragon_ms.ops.core.axes import over
 from dragon_ms.ops.core.product import Product
 
@@ -124,6 +123,7 @@ class Views(nn.Cell):
         return self.swap(z.reshape(batch, self.count, length, width), (0, 2, 1, 3)), state, density
 
 
+@HyperConnections.built_by
 class HyperConnectedLayer(nn.Cell):
     """
     o = Layer(P z)              for each view
@@ -132,10 +132,9 @@ class HyperConnectedLayer(nn.Cell):
     The first such layer copies its input into the streams, and the last gives their mean.
     """
 
-    def __init__(
-        self, inner: nn.Cell, settings: BDHSettings, weights: Mapping[str, Parameter], backend: Backend, index: int
-    ) -> None:
+    def __init__(self, inner: nn.Cell, site: Site) -> None:
         super().__init__()
+        settings, weights, backend, index, _ = site
         mhc, layers = settings.mhc, settings.mhc.layers(settings.n_layer)
         self.is_first, self.is_last = index == layers[0], index == layers[-1]
         self.views, self.rows = Views(inner, mhc.views), RowOps("b___")

@@ -1,21 +1,18 @@
 """Attention over depth: each token attends to what the earlier layers added to it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import mindspore as ms
 import numpy as np
-from mindspore import Parameter, Tensor, nn, ops
+from mindspore import Tensor, nn, ops
 
-from dragon_ms.config.model.bdh import BDHSettings
-from dragon_ms.model.bdh.connectors.dropout import StreamDropout
-from dragon_ms.model.bdh.connectors.history import History, entries, parts_of
-from dragon_ms.model.bdh.connectors.spec import depth_attention
-from dragon_ms.model.bdh.memories.base import LayerState
-from dragon_ms.model.bdh.row_ops import RowOps, joining
+from dragon_ms.config.model.connectors import DepthAttention, entries
+from dragon_ms.model.bdh.block import Site
+from dragon_ms.model.bdh.norm import Norm
+from dragon_ms.model.bdh.row_ops import RowOps, StreamDropout, joining
 from dragon_ms.model.language_model import TokenMetadata
-from dragon_ms.model.norm import Norm
-from dragon_ms.ops.backends import Backend
+from dragon_ms.model.state import LayerState
 from dragon_ms.ops.core.axes import over
 from dragon_ms.ops.core.product import Product
 from dragon_ms.ops.core.sequence import Columns
@@ -28,7 +25,8 @@ class Regroup(nn.Cell):
 
     def __init__(self, wanted: Sequence[range], held: Sequence[range]) -> None:
         super().__init__()
-        self.parts, self.add = parts_of(wanted, held), over(ops.Add(), "bsd", "bsd")
+        self.parts = tuple(tuple(i for i, part in enumerate(held) if part.start in span) for span in wanted)
+        self.add = over(ops.Add(), "bsd", "bsd")
 
     def construct(self, *held: Tensor) -> tuple[Tensor, ...]:
         sums: tuple[Tensor, ...] = ()
@@ -66,10 +64,11 @@ class UnpackHistory(nn.Cell):
 class DepthMixer(nn.Cell):
     """z + tanh(gate) (attention over the candidates - z). The query is a weight, the same for all tokens."""
 
-    def __init__(self, settings: BDHSettings, weights: Mapping[str, Parameter], index: int) -> None:
+    def __init__(self, table: DepthAttention, site: Site) -> None:
         super().__init__()
-        table, width, prefix = depth_attention(settings), settings.n_embd, settings.residual_connector
-        history, heads = History.of(table), table.heads(width)
+        settings, weights, _, index, _ = site
+        width, prefix = settings.n_embd, settings.residual_connector
+        history, heads = table.history, table.heads(width)
         count, self.block_sizes = len(history.candidates(index)), tuple(map(len, history.blocks(index)))
         self.query, self.gate = weights[f"{prefix}.query"], weights[f"{prefix}.mix_gate"]
         self.key_proj, self.value_proj = weights[f"{prefix}.key_proj"], weights[f"{prefix}.value_proj"]
@@ -117,6 +116,7 @@ def _times(product: Product, vectors: Tensor, matrix: Tensor) -> Tensor:
     return product(vectors.reshape(-1, vectors.shape[-1]), matrix).reshape((*vectors.shape[:-1], -1))
 
 
+@DepthAttention.built_by
 class AttentionResidualLayer(nn.Cell):
     """z' = Norm(z + Layer(Mixer(z, history))), or Layer(z) before `last_layers`. Either way z' - z joins the history.
 
@@ -124,20 +124,15 @@ class AttentionResidualLayer(nn.Cell):
     `whole_history` keeps every entry apart.
     """
 
-    def __init__(
-        self,
-        inner: nn.Cell,
-        settings: BDHSettings,
-        weights: Mapping[str, Parameter],
-        backend: Backend,
-        index: int,
-        whole_history: bool,
-    ) -> None:
+    def __init__(self, inner: nn.Cell, site: Site) -> None:
         super().__init__()
-        history = History.of(depth_attention(settings))
+        settings, weights, backend, index, whole_history = site
+        table = settings.connector
+        assert isinstance(table, DepthAttention)
+        history = table.history
         self.held, after = (entries(0, i + 1) if whole_history else history.candidates(i) for i in (index, index + 1))
         self.inner, self.is_first, self.is_last = inner, index == 0, index == settings.n_layer - 1
-        self.mixer = DepthMixer(settings, weights, index) if settings.has(settings.residual_connector, index) else None
+        self.mixer = DepthMixer(table, site) if index in table.layers(settings.n_layer) else None
         self.candidates = Regroup(history.candidates(index), self.held)
         self.pass_on = Regroup(after, self.held + entries(index + 1, index + 2))
         self.norm = Norm(settings, weights, backend, "bsd")
