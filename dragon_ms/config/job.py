@@ -155,11 +155,16 @@ class Config(Section, dialect=dialects.TOP_LEVEL):
 
     @property
     def loss_monitor(self) -> MFLossMonitor:
-        return next((entry for entry in self.callbacks if isinstance(entry, MFLossMonitor)), MFLossMonitor())
+        return next(
+            (entry for entry in self.callbacks if isinstance(entry, MFLossMonitor)), MFLossMonitor.model_validate({})
+        )
 
     @property
     def checkpoint_monitor(self) -> CheckpointMonitor:
-        return next((entry for entry in self.callbacks if isinstance(entry, CheckpointMonitor)), CheckpointMonitor())
+        return next(
+            (entry for entry in self.callbacks if isinstance(entry, CheckpointMonitor)),
+            CheckpointMonitor.model_validate({}),
+        )
 
     @property
     def loss_scale(self) -> LossScale:

@@ -380,9 +380,8 @@ class NoamSchedule(DragonSchedule):
 
 def default_schedule(optimizer: OptimizerSettings) -> ScheduleSettings:
     """For a file without `lr_schedule`."""
-    if optimizer.schedule_mode == "bdh_reference":
-        return ConstantWarmUpLR(learning_rate=optimizer.learning_rate)
-    return BitNetSchedule(learning_rate=optimizer.learning_rate)
+    section = ConstantWarmUpLR if optimizer.schedule_mode == "bdh_reference" else BitNetSchedule
+    return section.model_validate({"learning_rate": optimizer.learning_rate})
 
 
 def ramp(first: float, last: float, step: int, start: int, end: int) -> float:
