@@ -59,7 +59,7 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports
 
 settings-reference: $(VENV)/.package
-	$(BIN)/python -m dragon_ms.config.reference docs
+	$(BIN)/python tools/settings_reference.py docs
 
 format: $(VENV)/.dev
 	$(BIN)/ruff check --fix

@@ -1,8 +1,8 @@
-"""Errors that a user can mend. The command line prints them without a traceback and exits with status 2."""
+"""Errors that a user can fix. The command line prints them without a traceback and exits with status 2."""
 
 
 class DragonError(Exception):
-    """A mistake in what the user gave us. The message names the cause and the mend."""
+    """A mistake in what the user gave us. The message names the cause and the fix."""
 
 
 class ConfigError(DragonError):

@@ -61,8 +61,8 @@ def _table(section: type[Section], titles: dict[type[Section], str]) -> str:
         keys = [field.alias or name, *(alias for alias, own in section.aliases.items() if own == name)]
         lines.append(f"| {_names(keys)} | {_default(field)} | {_meaning(field, titles)} |")
     notes = [f"`{key}` stands for `{home}`." for key, home in section.moved.items()]
-    if section.inert:
-        notes.append(f"Accepted without effect: {_names(section.inert)}.")
+    if section.ignored:
+        notes.append(f"Accepted without effect: {_names(section.ignored)}.")
     if section.refused:
         notes.append(f"Refused when they ask for anything: {_names(section.refused)}.")
     return "\n".join([*lines, "", " ".join(notes)] if notes else lines)
@@ -166,7 +166,7 @@ class _AsWritten(GenerateJsonSchema):
             keys[section.name_key] = {"const": section.part_name}
         keys |= {alias: keys[name] | {"description": f"Another name of `{name}`."} for alias, name in _aliases(section)}
         keys |= {key: {"description": f"Stands for `{home}`."} for key, home in section.moved.items()}
-        keys |= {key: {"description": "No effect."} for key in section.inert}
+        keys |= {key: {"description": "No effect."} for key in section.ignored}
         keys |= {key: {"description": f"Not supported: {rule.feature}."} for key, rule in section.refused.items()}
         short = [kind for kind, sample in _SHORT_FORMS.items() if isinstance(section.prepare(sample), Mapping)]
         del table["title"]

@@ -1,6 +1,6 @@
 """MindFormers' and burn_dragon's spellings: other names of keys and values, ignored keys, and refused ones.
 
-A key is inert only if no value of it would change a result. A section names its table as `dialect=`.
+A key is ignored only if no value of it would change a result. A section names its table as `dialect=`.
 """
 
 from collections.abc import Mapping
@@ -12,7 +12,7 @@ _BY_EPOCH = Refused("a checkpoint by its epoch (name its step folder in the path
 _BIASES = Refused("biases")
 
 TOP_LEVEL = Dialect(
-    inert=(
+    ignored=(
         *("trainer", "use_legacy", "use_legacy_format", "train_precision_sync", "infer_precision_sync", "processor"),
         *("train_dataset_task", "eval_dataset_task", "eval_callbacks", "metric", "print_separate_loss"),
         *("load_ckpt_format", "load_ckpt_async", "src_strategy_path_or_dir", "transform_process_num", "balanced_load"),
@@ -27,13 +27,13 @@ TOP_LEVEL = Dialect(
         "eval_epoch_interval": Refused(
             "validation by epoch (set eval_step_interval)",
             (-1, 0),
-            idle=lambda job: as_switch(job.get("do_eval")) is False,
+            ignored_if=lambda job: as_switch(job.get("do_eval")) is False,
         ),
         "ignore_data_skip": Refused("resuming from the start of the data"),
         "data_skip_steps": Refused("skipping batches", (0,)),
         "no_load_optim": Refused(
             "resuming without optimizer state (set load_checkpoint alone)",
-            idle=lambda job: not as_switch(job.get("resume_training")),
+            ignored_if=lambda job: not as_switch(job.get("resume_training")),
         ),
         "pretrained_model_dir": Refused("a Hugging Face model folder (set load_checkpoint)", ()),
         "remote_save_url": Refused("saving to object storage", ("Please input obs url on AICC platform.",)),
@@ -46,14 +46,14 @@ TOP_LEVEL = Dialect(
 )
 
 CONTEXT = Dialect(
-    inert=(
+    ignored=(
         *("max_call_depth", "enable_graph_kernel", "graph_kernel_flags", "save_graphs", "save_graphs_path"),
         *("mempool_block_size", "affinity_cpu_list", "affinity_config", "runtime_num_threads"),
     )
 )
-JIT_CONFIG = Dialect(inert=("infer_boost",))
+JIT_CONFIG = Dialect(ignored=("infer_boost",))
 ASCEND_CONFIG = Dialect(
-    inert=(
+    ignored=(
         *("parallel_speed_up_json_path", "jit_compile", "atomic_clean_policy", "op_debug_option", "exception_dump"),
         *("host_scheduling_max_threshold", "hccl_watchdog", "topo_order", "conv_allow_hf32"),
     ),
@@ -65,7 +65,7 @@ ASCEND_CONFIG = Dialect(
     },
 )
 RUNNER_CONFIG = Dialect(
-    inert=("num_classes", "sink_size"), refused={"stop_step": Refused("an early stop (set max_steps)", (0, -1))}
+    ignored=("num_classes", "sink_size"), refused={"stop_step": Refused("an early stop (set max_steps)", (0, -1))}
 )
 TRAINING = Dialect(
     moved={"resume_run_dir": "output_dir", "init_checkpoint_path": "load_checkpoint"},
@@ -80,7 +80,7 @@ INIT_TRANSFER = Dialect(
 )
 GDPO = Dialect(refused={"advantage_ema_decay": Refused("a running mean of the advantages", (0,))})
 
-MODEL = Dialect(inert=("arch",))
+MODEL = Dialect(ignored=("arch",))
 ANY_ARCHITECTURE = Dialect(
     aliases={
         "num_hidden_layers": "n_layer",
@@ -88,7 +88,7 @@ ANY_ARCHITECTURE = Dialect(
         "num_attention_heads": "n_head",
         "block_size": "seq_length",
     },
-    inert=(
+    ignored=(
         *("architectures", "type", "batch_size", "bos_token_id", "eos_token_id", "pad_token_id", "input_sliced_sig"),
         *("use_past", "use_contiguous_weight_layout_attention", "qkv_concat", "router_dense_type"),
     ),
@@ -115,7 +115,7 @@ BDH = Dialect(
         "rollout_fast_steps": "rollout_fast_steps_per_slow_step",
         "y_sparse_recurrence": "y_neuron_recurrence",
     },
-    inert=("use_flash_attention", "max_position_embeddings", "softmax_compute_dtype"),
+    ignored=("use_flash_attention", "max_position_embeddings", "softmax_compute_dtype"),
     refused={
         "hidden_dropout": Refused("dropout on the residual stream (`dropout` acts on the neurons)", (0,)),
         "n_expert": Refused("a mixture of experts", (1,)),
@@ -130,21 +130,21 @@ TRANSFORMER = Dialect(
 )
 SEQUENCE_KERNEL = Dialect(aliases={"family": "memory_system", "type": "memory_system"})
 MAMBA = Dialect(
-    inert=("use_fast_path",),
+    ignored=("use_fast_path",),
     refused={
         "is_mimo": Refused("Mamba-3's multi-input form"),
         "mimo_rank": Refused(
-            "Mamba-3's multi-input form", (1,), idle=lambda mamba: as_switch(mamba.get("is_mimo")) is False
+            "Mamba-3's multi-input form", (1,), ignored_if=lambda mamba: as_switch(mamba.get("is_mimo")) is False
         ),
         "is_outproj_norm": Refused("a norm before Mamba-3's output projection"),
     },
 )
-BLOCK_ATTENTION_RESIDUAL = Dialect(inert=("cache_block_summaries", "two_phase_compute"))
+BLOCK_ATTENTION_RESIDUAL = Dialect(ignored=("cache_block_summaries", "two_phase_compute"))
 QUANT = Dialect(aliases={"activation_format": "act_format", "activation_grouping": "act_grouping"})
-RHO = Dialect(inert=("stats_monitoring",))
+RHO = Dialect(ignored=("stats_monitoring",))
 
 DATASET = Dialect(
-    inert=(
+    ignored=(
         *("input_columns", "output_columns", "construct_args_key", "num_parallel_workers", "python_multiprocessing"),
         *("numa_enable", "batch_size", "seed", "auto_tune", "profile", "filepath_prefix", "autotune_per_step"),
         "drop_remainder",  # batches have one shape, and a validation masks the rows that fill its last
@@ -152,11 +152,11 @@ DATASET = Dialect(
     refused={"repeat": Refused("repeats within an epoch (raise runner_config.epochs)", (1,))},
 )
 MEGATRON_LOADER = Dialect(
-    inert=("column_names", "num_shards", "shard_id"),
+    ignored=("column_names", "num_shards", "shard_id"),
     refused={"shuffle": Refused("a second shuffle (the sample index is shuffled already)")},
 )
 MEGATRON_CONFIG = Dialect(
-    inert=(
+    ignored=(
         *("create_attention_mask", "eod_pad_length", "compressed_eod_mask_length"),
         *("mmap_bin_files", "num_dataset_builder_threads", "s3_cache_path"),
     )
@@ -166,7 +166,7 @@ MOCK_LOADER = Dialect(aliases={"mock_size": "size", "num_samples": "size"})
 OPTIMIZER = Dialect(
     aliases={"name": "type", "adamw_betas": "betas", "adamw_eps": "eps"},
     moved={key: f"muon.{key}" for key in ("momentum", "nesterov", "ns_steps", "matched_adamw_rms")},
-    inert=("use_fused", "swap"),
+    ignored=("use_fused", "swap"),
     refused={
         "amsgrad": Refused("AMSGrad"),
         "maximize": Refused("gradient ascent"),
@@ -175,15 +175,15 @@ OPTIMIZER = Dialect(
     },
 )
 RUNNER_WRAPPER = Dialect(
-    inert=("type", "local_norm", "print_separate_loss", "calculate_per_token_loss", "micro_batch_num"),
+    ignored=("type", "local_norm", "print_separate_loss", "calculate_per_token_loss", "micro_batch_num"),
     refused={"use_skip_data_by_global_norm": Refused("skipping steps by their gradient norm")},
 )
-SCHEDULE_WITHOUT_FLOOR = Dialect(inert=("lr_end",))
-ANNEALING_SCHEDULE = Dialect(inert=("total_steps",))
+SCHEDULE_WITHOUT_FLOOR = Dialect(ignored=("lr_end",))
+ANNEALING_SCHEDULE = Dialect(ignored=("total_steps",))
 DRAGON_SCHEDULE = Dialect(aliases={"initial_lr": "learning_rate", "num_iters": "total_steps"})
 
 PARALLEL_CONFIG = Dialect(
-    inert=("gradient_aggregation_group", "mem_coeff", "context_parallel_algo", "ulysses_degree_in_cp"),
+    ignored=("gradient_aggregation_group", "mem_coeff", "context_parallel_algo", "ulysses_degree_in_cp"),
     refused={
         "expert_parallel": Refused("expert parallelism", (1,)),
         "seq_split_num": Refused("a pipeline over pieces of a sequence", (1,)),
@@ -191,22 +191,22 @@ PARALLEL_CONFIG = Dialect(
     },
 )
 PARALLEL = Dialect(
-    inert=(
+    ignored=(
         *("gradients_mean", "enable_alltoall", "full_batch", "dataset_strategy", "search_mode"),
         *("strategy_ckpt_config", "strategy_ckpt_save_file"),
     )
 )
 RECOMPUTE_CONFIG = Dialect(
-    inert=(
+    ignored=(
         *("select_comm_recompute", "parallel_optimizer_comm_recompute", "mp_comm_recompute"),
         *("recompute_slice_activation", "select_recompute_exclude", "select_comm_recompute_exclude"),
     )
 )
 
-LOSS_MONITOR = Dialect(inert=("print_separate_loss", "calculate_per_token_loss", "check_for_nan_in_loss_and_grad"))
+LOSS_MONITOR = Dialect(ignored=("print_separate_loss", "calculate_per_token_loss", "check_for_nan_in_loss_and_grad"))
 CHECKPOINT_MONITOR = Dialect(
     aliases={"save_interleaved_steps": "save_checkpoint_steps"},
-    inert=("prefix", "integrated_save", "use_legacy_format", "save_network_params", "save_trainable_params"),
+    ignored=("prefix", "integrated_save", "use_legacy_format", "save_network_params", "save_trainable_params"),
     refused={
         "checkpoint_format": Refused("checkpoints that are not safetensors (see `dragon convert`)", ("safetensors",)),
         "directory": Refused("checkpoints outside output_dir", ()),
@@ -215,7 +215,7 @@ CHECKPOINT_MONITOR = Dialect(
         "enc_key": Refused("encrypted checkpoints", ()),
     },
 )
-TENSORBOARD = Dialect(inert=("tensorboard_queue_size", "log_loss_scale_to_tensorboard", "log_timers_to_tensorboard"))
+TENSORBOARD = Dialect(ignored=("tensorboard_queue_size", "log_loss_scale_to_tensorboard", "log_timers_to_tensorboard"))
 GENERATION = Dialect(
     aliases={"max_new_tokens": "max_tokens"},
     refused={
@@ -225,6 +225,8 @@ GENERATION = Dialect(
 )
 
 # Other spellings of values.
+COMPUTE_DTYPES = spelled(fp32="float32", bf16="bfloat16", fp16="float16")
+NORMS = spelled(rmsnorm="rms_norm", dyt="dynamic_tanh")
 TOKENIZER_TYPES = spelled(rust_bpe="bpe", huggingface="hugging_face", sentence_piece="sentencepiece")
 OPTIMIZER_TYPES = spelled(adamw="AdamW", muon_hybrid_exp="Muon", bitnet_published="BitNetAdamW")
 DEVICES = spelled(cpu="CPU", gpu="GPU", ascend="Ascend", NPU="Ascend")

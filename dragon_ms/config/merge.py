@@ -55,7 +55,7 @@ def apply_overrides(document: Document, overrides: Overrides) -> None:
         if isinstance(value, _Typed):
             is_text = _stays_as_typed(_field(parent, path[-1]), value)
             value = str(value) if is_text else parse_yaml(str(value), f"override {key}").values
-        parent[slot] = _merge(parent[slot], copy.deepcopy(value))
+        parent[slot] = merge_tables(parent[slot], copy.deepcopy(value))
         for changed in _paths(value, tuple(place)):
             document.origins[changed] = "override"
         for end in range(1, len(place)):
@@ -83,10 +83,10 @@ def _read(path: Path, including: list[Path], seen: list[Path]) -> Document:
 
 
 def _over(base: Document, top: Document) -> Document:
-    return Document(_merge(base.values, top.values), base.origins | top.origins)
+    return Document(merge_tables(base.values, top.values), base.origins | top.origins)
 
 
-def _merge(base: Any, top: Any) -> Any:
+def merge_tables(base: Any, top: Any) -> Any:
     """Tables merge by key, unless the upper one changes their `type` or `model_type`; anything else is replaced."""
     if not (isinstance(base, dict) and isinstance(top, dict)):
         return top
@@ -97,7 +97,7 @@ def _merge(base: Any, top: Any) -> Any:
     merged = dict(base)
     for key in top:
         _make_way(merged, key)
-    return merged | {key: _merge(merged.get(key), value) for key, value in top.items()}
+    return merged | {key: merge_tables(merged.get(key), value) for key, value in top.items()}
 
 
 def _changes(base: dict[str, Any], top: dict[str, Any], key: str) -> bool:
@@ -109,25 +109,25 @@ def _leaves_bdh(base: dict[str, Any], top: dict[str, Any]) -> bool:
     chosen = architecture_of(top)
     if chosen is BDHSettings:
         return False
-    known = {*chosen.field_of_key(), *chosen.inert, *chosen.refused}
+    known = {*chosen.field_of_key(), *chosen.ignored, *chosen.refused}
     return any(key in BDHSettings.field_of_key() and key not in known for key in base)
 
 
 def _make_way(table: dict[str, Any], key: str) -> None:
-    """Readies a lower layer's table for `key`: another name of it is renamed, and a rival of it is dropped."""
-    own_name, rivals = own_names(Config), _rivals()
+    """Readies a lower layer's table for `key`: another name of it is renamed, and a key that excludes it is dropped."""
+    own_name, exclusive = own_names(Config), _exclusive_pairs()
     name = own_name.get(key, key)
     for other in list(table):
         other_name = own_name.get(other, other)
         if other != key and other_name == name:
             table[key] = table.pop(other)
-        elif (name, other_name) in rivals:
+        elif (name, other_name) in exclusive:
             del table[other]
 
 
 @cache
-def _rivals() -> set[tuple[str, ...]]:
-    return {pair for section in all_sections(Config) for group in section.rivals for pair in permutations(group, 2)}
+def _exclusive_pairs() -> set[tuple[str, ...]]:
+    return {pair for section in all_sections(Config) for group in section.exclusive for pair in permutations(group, 2)}
 
 
 def split_overrides(overrides: Overrides) -> list[tuple[str, Any]]:

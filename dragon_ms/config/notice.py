@@ -1,6 +1,6 @@
 """Finds the keys of a file that have no effect, for the one notice that names them.
 
-Rules that span sections are here. A key that its own neighbours leave idle is in its section's `unused`.
+Rules that span sections are here. A key that its own neighbours leave unused is in its section's `unused`.
 """
 
 from collections.abc import Iterator, Mapping
@@ -17,13 +17,13 @@ _INTERLEAVE = "model.model_config.pp_interleave_num"
 
 def keys_without_effect(config: Config, given: Mapping[str, Any]) -> list[str]:
     """Dotted. `given` is what `config` was parsed from."""
-    idle = (*_idle_in_run(config), *_idle_on_device(config), *_idle_in_layout(config))
-    across = (leaf for key in idle for leaf in _changed(config, key))
+    unused = (*_unused_in_run(config), *_unused_on_device(config), *_unused_in_layout(config))
+    across = (leaf for key in unused for leaf in _changed(config, key))
     uploads = (f"callbacks.{index}" for index, entry in enumerate(config.callbacks) if isinstance(entry, ObsMonitor))
     return list(dict.fromkeys([*_within_sections(config, given), *across, *uploads]))
 
 
-def _idle_in_run(config: Config) -> Iterator[str]:
+def _unused_in_run(config: Config) -> Iterator[str]:
     if "lr_schedule" in config.model_fields_set:
         yield from ("optimizer.learning_rate", "optimizer.schedule_mode")
     has_pipeline = config.parallel_config.pipeline_stage > 1
@@ -39,7 +39,7 @@ def _idle_in_run(config: Config) -> Iterator[str]:
         yield from ("input_data", "predict_batch_size")
 
 
-def _idle_on_device(config: Config) -> Iterator[str]:
+def _unused_on_device(config: Config) -> Iterator[str]:
     if config.context.device_target == "CPU":
         yield from ("context.device_id", "context.max_device_memory", "context.memory_optimize_level")
     elif config.use_parallel:  # each worker's device follows from its rank
@@ -57,7 +57,7 @@ def _is_wholly_fused(config: Config) -> bool:
     return not model.variants and (model.fused_kernels is True or (model.fused_kernels == "auto" and in_cpp))
 
 
-def _idle_in_layout(config: Config) -> Iterator[str]:
+def _unused_in_layout(config: Config) -> Iterator[str]:
     """Without `use_parallel`, the sizes that make up the global batch still count."""
     mesh, parallel = config.parallel_config, config.parallel
     if not config.use_parallel:
@@ -79,7 +79,7 @@ def _within_sections(section: Any, given: Any, prefix: str = "") -> Iterator[str
     if not (isinstance(section, Section) and isinstance(given, Mapping)):
         return
     for key, value in given.items():
-        if key in section.inert or (key in section.refused and section.refused[key].asks(value)):
+        if key in section.ignored or (key in section.refused and section.refused[key].asks(value)):
             yield prefix + key
     yield from (prefix + leaf for key in section.unused() for leaf in _changed(section, key))
     fields = section.field_of_key()

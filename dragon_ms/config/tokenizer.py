@@ -68,11 +68,11 @@ class TokenizerSettings(Section):
 
     def check_followed(self) -> None:
         """Refuses a key that asks for other ids than `type` gives. A run that has begun is not held to this."""
-        idle = set(self.unused())
+        unused = set(self.unused())
         if self.type == "byte" and self.vocab_size == 256 + 3 * self.add_special_tokens:
-            idle.remove("vocab_size")
+            unused.remove("vocab_size")
         for key in ("vocab_path", *_SPECIAL_ID_KEYS, *(["vocab_size"] if self.type in ("byte", "char") else [])):
-            if key in idle and getattr(self, key) is not None:
+            if key in unused and getattr(self, key) is not None:
                 wanted = "auto, to load it" if key == "vocab_path" else "one that takes it, such as bpe"
                 raise ConfigError(
                     f"tokenizer.{key} is set, but type {self.type} would ignore it. "

@@ -104,8 +104,8 @@ class Generator:
         try:
             encoded = self._encoder.encode(prompt)
         except DataError as error:
-            mend = " Name it with --tokenizer, or as prompt_tokenizer." if self._encoder.kind == "pretokenized" else ""
-            raise DragonError(f"In the prompt, {error}{mend}") from None
+            fix = " Name it with --tokenizer, or as prompt_tokenizer." if self._encoder.kind == "pretokenized" else ""
+            raise DragonError(f"In the prompt, {error}{fix}") from None
         ids = encoded.tolist()
         if not ids:
             raise DragonError(f"The prompt {prompt!r} gives no tokens. Give at least one.")

@@ -55,7 +55,7 @@ def check_training_fits(config: Config, device: Device | None = None) -> None:
     activations = _HALF_BYTES * config.runner_config.batch_size * config.kernel_block_size * values_a_token // shares
     room, limit = _room(config.context, device)
     if weights + activations > room:
-        mend = (
+        fix = (
             "Lower batch_size or seq_length"
             if activations > weights
             else "Lower latent_total, intermediate_size or n_embd"
@@ -64,7 +64,7 @@ def check_training_fits(config: Config, device: Device | None = None) -> None:
             f"Training {parameters:,} parameters needs at least {_size(weights + activations)} a rank "
             f"({_size(weights)} for weights and optimizer state, {_size(activations)} for activations), and "
             f"{limit}. "
-            f"{mend}, or split the model over more devices; `dragon plan` estimates the whole need."
+            f"{fix}, or split the model over more devices; `dragon plan` estimates the whole need."
         )
 
 

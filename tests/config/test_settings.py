@@ -21,7 +21,7 @@ HUB = {"type": "TextDataLoader", "source": "hugging_face", "repo_id": "someone/c
 def test_every_key_has_a_description_and_one_fate():
     for section in all_sections(Config):
         assert [name for name, field in section.model_fields.items() if not field.description] == [], section
-        keys = [*section.field_of_key(), *section.inert, *section.refused]
+        keys = [*section.field_of_key(), *section.ignored, *section.refused]
         assert len(keys) == len(set(keys)), section
 
 
@@ -248,7 +248,7 @@ COSINE = {"lr_schedule": {"type": "CosineWithWarmUpLR", "learning_rate": 1}}
 
 
 @pytest.mark.parametrize(
-    ("key", "value", "acting", "idle"),
+    ("key", "value", "acting", "unused"),
     [
         (f"{MODEL}.pp_interleave_num", 2, {f"{SCHEDULE}.pipeline_interleave": True}, {SCHEDULE: None}),
         (f"{SCHEDULE}.pipeline_interleave", True, {f"{MODEL}.pp_interleave_num": 2}, ONE_STAGE),
@@ -287,10 +287,10 @@ COSINE = {"lr_schedule": {"type": "CosineWithWarmUpLR", "learning_rate": 1}}
         ),
     ],
 )
-def test_a_key_that_another_section_leaves_idle_is_in_the_notice(caplog, key, value, acting, idle):
+def test_a_key_that_another_section_leaves_unused_is_in_the_notice(caplog, key, value, acting, unused):
     parse_config(ON_RANKS, acting | {key: value})
     assert caplog.messages == []
-    parse_config(ON_RANKS, acting | idle | {key: value})
+    parse_config(ON_RANKS, acting | unused | {key: value})
     assert key in caplog.messages[0].replace(",", "").split()
 
 
@@ -358,7 +358,7 @@ def test_an_access_token_is_never_written_or_shown():
 
 
 @pytest.mark.parametrize(
-    ("section", "idle", "waking"),
+    ("section", "unused", "waking"),
     [
         (f"{MODEL}.initialization", {"simple_normal_std": 0.5}, {"kind": "simple_normal"}),
         (f"{MODEL}.initialization.neuron_gains", {"log_sigma": 2}, {"kind": "heavy_tailed_log_normal"}),
@@ -368,12 +368,12 @@ def test_an_access_token_is_never_written_or_shown():
         ("train_dataset.data_loader", {"text_fields": ["a", "b"], "field_separator": " "}, {"template": None}),
     ],
 )
-def test_a_key_that_its_neighbour_leaves_idle_is_in_the_notice(caplog, section, idle, waking):
+def test_a_key_that_its_neighbour_leaves_unused_is_in_the_notice(caplog, section, unused, waking):
     job = {"train_dataset": {"data_loader": HUB | {"template": "{text}"}}}
-    parse_config(parse_config(job, {section: idle | waking}).to_mapping())
+    parse_config(parse_config(job, {section: unused | waking}).to_mapping())
     assert caplog.messages == []
-    parse_config(job, {section: idle})
-    assert caplog.messages == [f"These keys have no effect here: {', '.join(f'{section}.{key}' for key in idle)}"]
+    parse_config(job, {section: unused})
+    assert caplog.messages == [f"These keys have no effect here: {', '.join(f'{section}.{key}' for key in unused)}"]
 
 
 @pytest.mark.parametrize(("n_embd", "divisor"), [(100, 100), (72, 144), (10**30 + 1, 122)])

@@ -1,4 +1,4 @@
-"""Turns pydantic's errors into lines that name the file, the key and the mend."""
+"""Turns pydantic's errors into lines that name the file, the key and the fix."""
 
 import re
 import reprlib

@@ -62,7 +62,7 @@ class Refused(NamedTuple):
     harmless: tuple[Any, ...] = (False,)
     switch: str | None = None
     """For a table: its key that turns the feature on."""
-    idle: Callable[[Mapping[str, Any]], bool] = lambda table: False
+    ignored_if: Callable[[Mapping[str, Any]], bool] = lambda table: False
     """Whether the key's neighbours leave it without effect in its own program too. It is then in the notice."""
 
     def asks(self, value: Any) -> bool:
@@ -76,7 +76,7 @@ class Dialect(NamedTuple):
 
     aliases: Mapping[str, str] = {}
     moved: Mapping[str, str] = {}
-    inert: tuple[str, ...] = ()
+    ignored: tuple[str, ...] = ()
     refused: Mapping[str, Refused] = {}
 
 
@@ -132,9 +132,9 @@ class Section(BaseModel):
     """Other names of keys."""
     moved: ClassVar[Mapping[str, str]] = {}
     """Keys that a `prepare` moves elsewhere, each with its home. This only tells the reference and the schema."""
-    rivals: ClassVar[tuple[tuple[str, ...], ...]] = ()
+    exclusive: ClassVar[tuple[tuple[str, ...], ...]] = ()
     """Keys that state one thing in different ways. A file that sets one drops the others of its base."""
-    inert: ClassVar[tuple[str, ...]] = ()
+    ignored: ClassVar[tuple[str, ...]] = ()
     """MindFormers keys that change no result here. They are accepted, and listed in one notice."""
     refused: ClassVar[Mapping[str, Refused]] = {}
     """Keys of features that are not built."""
@@ -143,7 +143,7 @@ class Section(BaseModel):
         super().__init_subclass__()
         if dialect:
             cls.aliases, cls.moved = {**cls.aliases, **dialect.aliases}, {**cls.moved, **dialect.moved}
-            cls.inert, cls.refused = cls.inert + dialect.inert, {**cls.refused, **dialect.refused}
+            cls.ignored, cls.refused = cls.ignored + dialect.ignored, {**cls.refused, **dialect.refused}
 
     @classmethod
     def field_of_key(cls) -> dict[str, str]:
@@ -189,10 +189,10 @@ class Section(BaseModel):
             if kept.setdefault(own_key, value) is not value and kept[own_key] != value:
                 raise BadKey(key, f"is {value!r}, but {own_key} is also set to {kept[own_key]!r}; keep one of them")
         elif key in cls.refused:
-            if cls.refused[key].asks(value) and not cls.refused[key].idle(given):
+            if cls.refused[key].asks(value) and not cls.refused[key].ignored_if(given):
                 raise BadKey(key, f"asks for {cls.refused[key].feature}, which is not supported; remove the key")
-        elif key not in cls.inert:
-            raise UnknownKey(key, nearest(key, [*fields, *cls.refused, *cls.inert]))
+        elif key not in cls.ignored:
+            raise UnknownKey(key, nearest(key, [*fields, *cls.refused, *cls.ignored]))
 
     def unused(self) -> Iterable[str]:
         """Keys of this section, dotted, that its other settings leave without effect."""
@@ -222,6 +222,12 @@ class Switched(Section):
     def unused(self) -> Iterator[str]:
         if not self.enabled:
             yield from (key for key in type(self).model_fields if key != "enabled")
+
+
+def differences(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
+    """The dotted key and both values of every leaf that differs."""
+    old, new = dict(flatten(before)), dict(flatten(after))
+    return {key: (old.get(key), new.get(key)) for key in old | new if old.get(key) != new.get(key)}
 
 
 def flatten(mapping: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple, TypeVar
 from pydantic import Field
 
 from dragon_ms.config import dialects
-from dragon_ms.config.loader.section import Count, Section, flatten, spelled
+from dragon_ms.config.loader.section import Count, Section, differences
 from dragon_ms.config.model.specs import HasCell, StateSpec, WeightSpec
 
 ComputeDtype = Literal["float32", "bfloat16", "float16"]
@@ -48,7 +48,7 @@ class Architecture(HasCell, Section, dialect=dialects.ANY_ARCHITECTURE):
     """Tokens in a training sample. By default it also bounds the context in generation, unless the memory decays."""
     fused_kernels: Literal["auto"] | bool = "auto"
     """`auto` uses the fast operators where they exist, `true` fails without them, `false` never uses them."""
-    compute_dtype: Annotated[ComputeDtype, spelled(fp32="float32", bf16="bfloat16", fp16="float16")] = "float32"
+    compute_dtype: Annotated[ComputeDtype, dialects.COMPUTE_DTYPES] = "float32"
     """Precision of the matrix products. Master weights and state stay float32."""
     pp_interleave_num: Count = 1
     """Chunks of layers on each pipeline stage; it needs `parallel.pipeline_config.pipeline_interleave`."""
@@ -137,9 +137,8 @@ class Architecture(HasCell, Section, dialect=dialects.ANY_ARCHITECTURE):
         if self.model_type != other.model_type:
             return {"model_type": (self.model_type, other.model_type)}
         skipped = {*self.execution_keys, *(self._unused_keys() & other._unused_keys())}
-        ours, theirs = dict(flatten(self.to_mapping())), dict(flatten(other.to_mapping()))
-        pairs = {key: (ours.get(key), theirs.get(key)) for key in ours | theirs if key not in skipped}
-        return {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}
+        changes = differences(self.to_mapping(), other.to_mapping())
+        return {key: pair for key, pair in changes.items() if key not in skipped}
 
     def _unused_keys(self) -> set[str]:
         return set(self.unused())

@@ -38,7 +38,7 @@ _TINY_WIDTH, _TINY_VOCABULARY, _TINY_NEURONS = 16, 32, 16
 class BDHSettings(CoreSettings, dialect=dialects.BDH):
     """A BDH model."""
 
-    rivals = (("latent_total", "mlp_internal_dim_multiplier"),)
+    exclusive = (("latent_total", "mlp_internal_dim_multiplier"),)
     execution_keys = (
         *Architecture.execution_keys,
         "sequence_kernel.executor",

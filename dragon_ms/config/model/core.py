@@ -8,7 +8,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import AfterValidator, Field, model_validator
 
 from dragon_ms.config import dialects
-from dragon_ms.config.loader.section import BadKey, Count, NonNegative, Positive, Section, Switched, Text, spelled
+from dragon_ms.config.loader.section import BadKey, Count, NonNegative, Positive, Section, Switched, Text
 from dragon_ms.config.model.architecture import Architecture, LayerCount, Usage
 from dragon_ms.config.model.initialization import Initialization, initialization_without_table
 from dragon_ms.config.model.mamba import MambaSettings
@@ -30,7 +30,7 @@ _MEMORY_KEYS = (
 class Normalization(Section):
     """The one norm that every layer shares."""
 
-    kind: Annotated[NormKind, spelled(rmsnorm="rms_norm", dyt="dynamic_tanh")] = "layer_norm"
+    kind: Annotated[NormKind, dialects.NORMS] = "layer_norm"
     """The function before gamma and beta."""
     eps: Annotated[NonNegative, AfterValidator(lambda eps: max(eps, 1e-8))] = 1e-5
     """Added under the root; at least 1e-8."""

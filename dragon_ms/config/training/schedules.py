@@ -64,7 +64,7 @@ class Schedule(ABC):
 class WarmUpSchedule(ScheduleSettings):
     """What the schedules that begin with a linear warm-up share."""
 
-    rivals = (
+    exclusive = (
         ("warmup_steps", "warmup_ratio"),
         ("decay_steps", "decay_ratio"),
         ("decay_start_steps", "decay_start_ratio"),
@@ -82,7 +82,7 @@ class WarmUpSchedule(ScheduleSettings):
     """Length of the schedule. Unset or -1: the run's."""
 
     def unused(self) -> Iterator[str]:
-        ratios = {steps: getattr(self, ratio, None) for steps, ratio in self.rivals}
+        ratios = {steps: getattr(self, ratio, None) for steps, ratio in self.exclusive}
         yield from (steps for steps, ratio in ratios.items() if ratio is not None)
         if not (self.warmup_steps if self.warmup_ratio is None else self.warmup_ratio):
             yield "warmup_lr_init"

@@ -23,14 +23,14 @@ _OUR_TRAINERS_KEYS = (
 
 
 def _refuse_our_own(config: Config, written: Mapping[str, Any]) -> None:
-    defaults, mend = dict(flatten(Config().to_mapping())), "Train with run_dragon.py instead."
+    defaults, fix = dict(flatten(Config().to_mapping())), "Train with run_dragon.py instead."
     changed = (key for key, value in flatten(written) if value not in (None, "", defaults.get(key, False)))
     if ours := [key for key in changed if key.startswith(_OUR_TRAINERS_KEYS)]:
-        raise ConfigError(f"MindFormers' Trainer would ignore {', '.join(ours)}. {mend}")
+        raise ConfigError(f"MindFormers' Trainer would ignore {', '.join(ours)}. {fix}")
     if config.optimizer.type != "AdamW":
-        raise ConfigError(f"MindFormers' Trainer has no {config.optimizer.type} for BDH. {mend}")
+        raise ConfigError(f"MindFormers' Trainer has no {config.optimizer.type} for BDH. {fix}")
     if "lr_schedule" in written and config.lr_schedule.type.islower():
-        raise ConfigError(f"MindFormers' Trainer has no schedule {config.lr_schedule.type}. {mend}")
+        raise ConfigError(f"MindFormers' Trainer has no schedule {config.lr_schedule.type}. {fix}")
 
 
 def _respelt(value: Any) -> Any:

@@ -3,12 +3,12 @@
 import logging
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
 
 from dragon_ms.checkpoint import StoredModel, open_model
 from dragon_ms.checkpoint.store import CHECKPOINT_FOLDER, TOKENIZER_FOLDER
 from dragon_ms.checkpoint.stored_model import tokenizer_of
 from dragon_ms.config import Config, parse_model_settings
+from dragon_ms.config.merge import merge_tables
 from dragon_ms.config.model.low_bit import inherited_quant
 from dragon_ms.config.tokenizer import TokenizerSettings
 from dragon_ms.data import Tokenizer, load_tokenizer
@@ -37,12 +37,12 @@ class ParentModel:
                 f"{self.model.path} holds a {stored['model_type']} model, but model_type is {stated['model_type']}."
             )
         stored["vocab_size"] = self.vocabulary.settings.vocab_size if self.vocabulary else None
-        for rivals in self.model.settings.rivals:  # two ways to say one thing: the job's wins, else the first
-            chosen = next((key for key in rivals if stated.get(key) is not None), rivals[0])
-            stored = {key: value for key, value in stored.items() if key == chosen or key not in rivals}
+        for keys in self.model.settings.exclusive:  # two ways to say one thing: the job's wins, else the first
+            chosen = next((key for key in keys if stated.get(key) is not None), keys[0])
+            stored = {key: value for key, value in stored.items() if key == chosen or key not in keys}
         if "quant" in stated:
             stored["quant"] = inherited_quant(stored["quant"], stated["quant"])
-        config = config.with_model(parse_model_settings(_laid_over(stored, stated)))
+        config = config.with_model(parse_model_settings(merge_tables(stored, stated)))
         if self.vocabulary:
             self.vocabulary.check_fits(config.training_model_settings)
         check_backbone(self.model, config.training_model_settings)
@@ -119,9 +119,3 @@ def _would_be_fitted(asked: TokenizerSettings) -> bool:
 
 def _with_own_vocabulary(model: StoredModel) -> ParentModel:
     return ParentModel(model, model)
-
-
-def _laid_over(base: Any, top: Any) -> Any:
-    if not (isinstance(base, dict) and isinstance(top, dict)):
-        return top
-    return base | {key: _laid_over(base.get(key), value) for key, value in top.items()}

@@ -7,7 +7,7 @@ from typing import Any
 from dragon_ms.checkpoint import Checkpoint
 from dragon_ms.checkpoint.stored_model import model_of
 from dragon_ms.config import Architecture, Config
-from dragon_ms.config.loader.section import flatten
+from dragon_ms.config.loader.section import differences
 from dragon_ms.config.training.transfer import InitTransfer
 from dragon_ms.data import TrainingData
 from dragon_ms.errors import CheckpointError, ConfigError
@@ -57,9 +57,9 @@ def check_resume(checkpoint: Checkpoint, config: Config, data: TrainingData, tot
     saved, now = checkpoint.meta, run_identity(config, data, total_steps, transfer)
     if missing := [key for key in (*now, "counters", "skipped") if key not in saved and key != VALIDATION_KEY]:
         raise CheckpointError(f"{checkpoint.path} lacks the trainer's {missing[0]}, so it cannot be resumed; {_ANEW}.")
-    _refuse_changes(checkpoint, "run's settings", _differences(saved["fixed"], now["fixed"]))
+    _refuse_changes(checkpoint, "run's settings", differences(saved["fixed"], now["fixed"]))
     if transfer.enabled:
-        changes = _differences(saved["init_transfer"], now["init_transfer"])
+        changes = differences(saved["init_transfer"], now["init_transfer"])
         changes.pop("interface_checkpoint_path", None)  # it is not read again, so it may have moved
         _refuse_changes(checkpoint, "keys of training.init_transfer", changes)
     data.check_resume(saved["data"])
@@ -70,7 +70,7 @@ def check_resume(checkpoint: Checkpoint, config: Config, data: TrainingData, tot
             "Add --auto_trans_ckpt True to resume under the new layout."
         )
     for section in (*_FREE_SECTIONS, "training"):
-        for key, (before, after) in _differences(saved[section], now[section]).items():
+        for key, (before, after) in differences(saved[section], now[section]).items():
             logger.warning("%s.%s was %s, and is %s from here on", section, key, before, after)
     if now[VALIDATION_KEY] and saved.get(VALIDATION_KEY) not in (None, now[VALIDATION_KEY]):
         logger.warning("The validation data has changed, so its losses from here on do not compare with earlier ones")
@@ -83,14 +83,9 @@ def check_resume(checkpoint: Checkpoint, config: Config, data: TrainingData, tot
         )
 
 
-def _differences(saved: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
-    before = dict(flatten(saved))
-    return {key: (before.get(key), value) for key, value in flatten(now) if before.get(key) != value}
-
-
-def _refuse_changes(checkpoint: Checkpoint, what: str, differences: Mapping[str, tuple[Any, Any]]) -> None:
-    if differences:
-        changes = "; ".join(f"{key} was {before}, and is {after}" for key, (before, after) in differences.items())
+def _refuse_changes(checkpoint: Checkpoint, what: str, changed: Mapping[str, tuple[Any, Any]]) -> None:
+    if changed:
+        changes = "; ".join(f"{key} was {before}, and is {after}" for key, (before, after) in changed.items())
         raise ConfigError(
             f"The {what} have changed since {checkpoint.path} was saved: {changes}.\nRestore them, or {_ANEW}."
         )
