@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from dragon_ms.checkpoint.formats.packed import open_packed, pack_weights, packed_bits
 from dragon_ms.checkpoint.lineage import Lineage, from_weights
+from dragon_ms.checkpoint.packed import open_packed, pack_weights, packed_bits
 from dragon_ms.checkpoint.records import (
     FORMAT_VERSION,
     Damaged,

@@ -93,8 +93,8 @@ def _import_pathway(args: argparse.Namespace, tokenizer_dir: Path) -> "StoredMod
 def _write(model: "StoredModel", target: str, args: argparse.Namespace) -> str:
     from dragon_ms.checkpoint import write_export
     from dragon_ms.checkpoint.formats.ckpt import write_ckpt
-    from dragon_ms.checkpoint.formats.packed import packed_bits
     from dragon_ms.checkpoint.formats.pathway import write_pathway
+    from dragon_ms.checkpoint.packed import packed_bits
     from dragon_ms.checkpoint.reshard import reshard
     from dragon_ms.model.weights import parameter_count
     from dragon_ms.parallel.strategy.files import read_strategy

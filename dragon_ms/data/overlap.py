@@ -124,7 +124,7 @@ def _is_telling(tokens: np.ndarray) -> bool:
 
 def _document_at(span: Span, token: int) -> int:
     # np.searchsorted would copy the offsets, which lie unaligned in the index.
-    return bisect.bisect_right(span.byte_offsets, token * span.tokens.itemsize) - 1  # type: ignore[call-overload]
+    return bisect.bisect_right(span.byte_offsets, token * span.tokens.itemsize) - 1
 
 
 def _first_token(span: Span, document: int) -> int:

@@ -100,9 +100,9 @@ class LanguageModel(nn.Cell):
         weights, specs = self.weights() | self.stage_weights.get(stage, {}), weight_specs(self.settings)
         return {name: weights[name] for name, spec in specs.items() if spec.is_shared or homes[spec.placement] == stage}
 
-    def packing(self, border: int) -> tuple[nn.Cell, nn.Cell] | None:
+    def packing(self, border: int) -> tuple[nn.Cell | None, nn.Cell | None]:
         """If this layer receives several tensors: the Cells that join them into one, and that part them again."""
-        return None
+        return None, None
 
     def load_weights(self, arrays: Mapping[str, NDArray[Any]]) -> None:
         """Replace all weights, or none of them if one does not fit."""

@@ -55,8 +55,7 @@ class LayerChunk(nn.Cell):
         super().__init__(auto_prefix=False)
         is_last = layers.stop == model.settings.n_layer
         self.layers = nn.CellList([model.blocks[layer] for layer in layers], auto_prefix=False)
-        _, self.unpack = model.packing(layers.start) or (None, None)
-        self.pack, _ = model.packing(layers.stop) or (None, None)
+        self.unpack, self.pack = model.packing(layers.start)[1], model.packing(layers.stop)[0]
         received, sent = model.settings.stream_axes(layers.start), model.settings.stream_axes(layers.stop)
         self.widen, self.narrow = over(ops.Cast(), received), over(ops.Cast(), sent)
         self.dtype = ms.float32 if is_last else _HALF_TYPES.get(config.cache.transport_dtype, ms.float32)

@@ -65,7 +65,7 @@ def _is_present(loader: LoaderSettings) -> bool:
 
 
 def _vocabulary(config: Config) -> int:
-    loader = config.train_dataset and config.train_dataset.data_loader
+    loader = config.train_dataset.data_loader if config.train_dataset else None
     holds_text = loader is None or loader.holds_text
     tokenizer = config.tokenizer or TokenizerSettings(type="byte" if holds_text else "pretokenized")
     try:

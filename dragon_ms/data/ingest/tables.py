@@ -120,7 +120,7 @@ def _tab_rows(path: Path, lines: Iterator[str], first_line: int, widths: range) 
     else:
         return
     sample = [text, *itertools.islice(lines, _SAMPLE_LINES)]
-    rest, line_of = itertools.chain(sample, lines), {}
+    rest, line_of = itertools.chain(sample, lines), dict[_Sign, int]()
     for start, cells, signs in _signed_rows(iter(sample), line, widths):
         if isinstance(cells, DataError) and len(sample) > _SAMPLE_LINES and start - line > _SAMPLE_LINES // 2:
             break  # the sample may end inside a cell

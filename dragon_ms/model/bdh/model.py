@@ -69,9 +69,9 @@ class BDH(LanguageModel):
         for weight, name in names:  # MindSpore renames the weights of a Cell that is given a new parent
             weight.name = name
 
-    def packing(self, border: int) -> tuple[nn.Cell, nn.Cell] | None:
-        layer = self.blocks[border] if 0 < border < len(self.blocks) else None
-        return layer.packing() if hasattr(layer, "packing") else None
+    def packing(self, border: int) -> tuple[nn.Cell | None, nn.Cell | None]:
+        packs = 0 < border < len(self.blocks) and hasattr(self.blocks[border], "packing")
+        return self.blocks[border].packing() if packs else (None, None)
 
     def new_stepper(self, state: State) -> Stepper:
         if self.settings.variants or not runs_natively(self.implementations()):
