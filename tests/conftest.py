@@ -108,3 +108,11 @@ def shared_data():
         return SHARED_DATA / name
 
     return find
+
+
+@pytest.fixture
+def eager():
+    from tests.eager import eager_mode
+
+    with eager_mode():
+        yield

@@ -52,12 +52,13 @@ def merge_models(models: Sequence[StoredModel], path: Path, *, allow_unrelated: 
     """The joined model, to be written to `path`. Each of its weights is made when it is read."""
     neurons = sum(bdh_settings(model).latent_total for model in models)
     members = [_Member(model, bdh_settings(model).latent_total / neurons) for model in models]
-    _check_mergeable(models[0])
+    if obstacle := merge_obstacle(bdh_settings(models[0])):
+        raise CheckpointError(f"{models[0].path} cannot be merged: {obstacle}.")
     for member in members[1:]:
         _check_alike(members[0], member)
     lineage = _lineage(models, allow_unrelated)
     _check_tokenizers(models)
-    settings = _with_limits(bdh_settings(models[0]), members[0].limits)
+    settings = with_share(models[0], members[0].share)
     settings = settings.replace(latent_total=neurons, mlp_internal_dim_multiplier=None)
     tensors = {
         name: LazyTensor(TensorInfo(spec.shape, "float32"), partial(_join, members, name, spec))
@@ -83,7 +84,9 @@ def _join(members: Sequence[_Member], name: str, spec: WeightSpec) -> np.ndarray
     return np.sum([member.model.read(name) * member.share for member in members], 0, np.float64).astype(np.float32)
 
 
-def _with_limits(settings: BDHSettings, limits: _Limits) -> BDHSettings:
+def with_share(model: StoredModel, share: float) -> BDHSettings:
+    """Its settings where its neurons are this share of all, and x is scaled to suit."""
+    settings, limits = bdh_settings(model), _Member(model, share).limits
     if limits.state_rms_cap:
         recurrence = settings.y_neuron_recurrence.replace(state_rms_cap=limits.state_rms_cap)
         settings = settings.replace(y_neuron_recurrence=recurrence)
@@ -94,14 +97,12 @@ def _with_limits(settings: BDHSettings, limits: _Limits) -> BDHSettings:
     return settings.replace(relu_threshold=0, initialization=settings.initialization.replace(firing_targets=targets))
 
 
-def _check_mergeable(model: StoredModel) -> None:
-    settings = bdh_settings(model)
+def merge_obstacle(settings: BDHSettings) -> str | None:
     obstacles = [
         *(variant.merge_obstacle() for variant in settings.variants.values()),
         settings.memory.merge_obstacle(settings),
     ]
-    if obstacle := next(filter(None, obstacles), None):
-        raise CheckpointError(f"{model.path} cannot be merged: {obstacle}.")
+    return next(filter(None, obstacles), None)
 
 
 def _check_alike(first: _Member, other: _Member) -> None:

@@ -1,4 +1,4 @@
-"""`dragon convert`: export, import, merge or reshard weights."""
+"""`dragon convert`: export, import, grow or reshard weights."""
 
 import argparse
 import tempfile
@@ -22,6 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--n_layer", "--n-layer", type=int, metavar="L", help="depth of Pathway's model, where its file does not say")
     add("--seq_length", "--seq-length", type=count, metavar="N", help="its block size (default: the file's, or 256)")
+    add("--grow", type=count, metavar="N", help="give a BDH N neurons in all, with the same logits")
     parser.add_argument(
         "--to",
         choices=["export", "checkpoint", "pathway", "ckpt"],
@@ -67,6 +68,8 @@ def _check_options(args: argparse.Namespace, target: str) -> None:
             raise DragonError(f"--{key} goes with --from pathway; our own files state it.")
     if args.dst_strategy and target != "checkpoint":
         raise DragonError(f"--dst_strategy writes a sharded checkpoint, so it cannot go with --to {target}.")
+    if args.grow and target == "checkpoint":
+        raise DragonError("A grown model has no optimizer state. Write an export, and name it as load_checkpoint.")
     if args.remove_redundancy and not args.dst_strategy:
         raise DragonError("--remove_redundancy goes with --dst_strategy.")
     if args.unpacked and target != "export":
@@ -94,6 +97,7 @@ def _write(model: "StoredModel", target: str, args: argparse.Namespace) -> str:
     from dragon_ms.checkpoint import write_export
     from dragon_ms.checkpoint.formats.ckpt import write_ckpt
     from dragon_ms.checkpoint.formats.pathway import write_pathway
+    from dragon_ms.checkpoint.grow import grow
     from dragon_ms.checkpoint.packed import packed_bits
     from dragon_ms.checkpoint.reshard import reshard
     from dragon_ms.model.weights import parameter_count
@@ -102,6 +106,9 @@ def _write(model: "StoredModel", target: str, args: argparse.Namespace) -> str:
     source = f"{parameter_count(model.settings):,} parameters from {model.path}"
     if args.origin == "pathway":
         source += f" ({model.settings.n_layer} layers, seq_length {model.settings.seq_length})"
+    if args.grow:
+        model = grow(model, args.grow, args.dst)
+        source += f", grown to {args.grow:,} neurons and {parameter_count(model.settings):,} parameters"
     if target == "export":
         write_export(model, args.dst, args.dtype, pack=not args.unpacked)
         packed = "" if args.unpacked else ", ".join(packed_bits(model.settings))

@@ -11,7 +11,10 @@ from dragon_ms.config.loader.section import BadKey, Dialect, Refused, as_switch,
 _BY_EPOCH = Refused("a checkpoint by its epoch (name its step folder in the path)", ())
 _BIASES = Refused("biases")
 
+_SKIP = "use_skip_data_by_global_norm"
+
 TOP_LEVEL = Dialect(
+    moved={_SKIP: f"runner_wrapper.{_SKIP}"},
     ignored=(
         *("trainer", "use_legacy", "use_legacy_format", "train_precision_sync", "infer_precision_sync", "processor"),
         *("train_dataset_task", "eval_dataset_task", "eval_callbacks", "metric", "print_separate_loss"),
@@ -176,7 +179,6 @@ OPTIMIZER = Dialect(
 )
 RUNNER_WRAPPER = Dialect(
     ignored=("type", "local_norm", "print_separate_loss", "calculate_per_token_loss", "micro_batch_num"),
-    refused={"use_skip_data_by_global_norm": Refused("skipping steps by their gradient norm")},
 )
 SCHEDULE_WITHOUT_FLOOR = Dialect(ignored=("lr_end",))
 ANNEALING_SCHEDULE = Dialect(ignored=("total_steps",))
@@ -259,6 +261,23 @@ def lift_paths(job: Any) -> Any:
             raise BadKey(f"training.{key}", f"needs launch_mode {' or '.join(modes)}, not {training['launch_mode']}")
         lifted[owner] = path
     return {**job, **lifted, "training": training}
+
+
+def gather_skip_keys(job: Any) -> Any:
+    """MindFormers has the switch for skipping spikes at the top level, and its two limits in `monitor_config`."""
+    if not (isinstance(job, dict) and _SKIP in job):
+        return job
+    monitor, wrapper = job.get("monitor_config"), job.get("runner_wrapper") or {}
+    if not isinstance(wrapper, dict):
+        return job
+    moved = {_SKIP: job[_SKIP]}
+    if isinstance(monitor, dict) and as_switch(job[_SKIP]) is True:
+        moved |= {key: it for key, it in monitor.items() if str(key).startswith("global_norm_spike") and it is not None}
+    for key in moved.keys() & wrapper.keys():
+        if moved[key] != wrapper[key]:
+            written = key if key == _SKIP else f"monitor_config.{key}"
+            raise BadKey(written, f"is {moved[key]}, but runner_wrapper.{key} is {wrapper[key]}; keep one of them")
+    return {key: job[key] for key in job if key != _SKIP} | {"runner_wrapper": wrapper | moved}
 
 
 def nest_muon_keys(optimizer: Any) -> Any:

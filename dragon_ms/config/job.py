@@ -204,7 +204,7 @@ class Config(Section, dialect=dialects.TOP_LEVEL):
 
     @classmethod
     def prepare(cls, given: Any) -> Any:
-        return dialects.lift_paths(given)
+        return dialects.gather_skip_keys(dialects.lift_paths(given))
 
     @model_validator(mode="after")
     def _check_across_sections(self) -> "Config":

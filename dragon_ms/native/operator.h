@@ -55,6 +55,8 @@ class Call {
     return static_cast<T*>(data);
   }
 
+  int next_rank() const { return taken_ < count_ ? ranks_[taken_] : 0; }
+
   // The next tensor, of any rank: `rows` counts all but its last axis.
   float* take_rows(const char* name, Dim& rows, Dim& columns);
 

@@ -20,14 +20,16 @@ constexpr float kRounder = 1.5f * (1 << 23);
 
 DRAGON_INLINE Vec nearest_integer(Vec x) { return (x + kRounder) - kRounder; }
 
-// Zero below -87, where the result would be denormal; the largest results saturate near float32's limit.
+constexpr float kLeastExponent = -87;
+
+// Zero below that, where the result would be denormal; the largest results saturate near float32's limit.
 DRAGON_INLINE Vec exp(Vec x) {
   constexpr float kLog2E = 1.44269504f, kLn2Coarse = 0.693359375f, kLn2Rest = -2.12194440e-4f;
-  const Vec bounded = min(splat(88), max(splat(-87), x));  // in this order a NaN passes through
+  const Vec bounded = min(splat(88), max(splat(kLeastExponent), x));  // in this order a NaN passes through
   const Vec shifted = bounded * kLog2E + kRounder, doublings = shifted - kRounder;
   const Vec rest = bounded - doublings * kLn2Coarse - doublings * kLn2Rest;
   const Vec scale = Vec((UintVec(shifted) + 127) << 23);
-  return x < -87 ? Vec{} : scale * polynomial(rest, 1, 1, 1. / 2, 1. / 6, 1. / 24, 1. / 120, 1. / 720, 1. / 5040);
+  return x < kLeastExponent ? Vec{} : scale * polynomial(rest, 1, 1, 1. / 2, 1. / 6, 1. / 24, 1. / 120, 1. / 720, 1. / 5040);
 }
 
 DRAGON_INLINE Vec sigmoid(Vec x) { return 1 / (1 + exp(-x)); }

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -44,10 +44,11 @@ class _Status(NamedTuple):
 
 @dataclass
 class Skips:
-    """Steps whose gradient was not finite."""
+    """Steps without an update."""
 
     total: int = 0
-    in_a_row: int = 0
+    in_a_row: int = 0  # whose gradient was not finite
+    spikes_in_a_row: int = 0  # whose gradient's norm reached the threshold
 
 
 def validation_scores(step: "TrainStep", valid: ValidationBatches) -> Iterator[tuple[float, float]]:
@@ -187,23 +188,35 @@ class Loop:
         )
 
     def _count_skip(self, result: "StepResult") -> None:
+        skips, wrapper, overflowed = self.skips, self.config.runner_wrapper, not math.isfinite(result.grad_norm)
         # While a dynamic loss scale is still falling, overflows are how it finds its level.
         is_searching = self.config.loss_scale.dynamic and result.loss_scale > 1
-        self.skips.total += result.skipped
-        self.skips.in_a_row = self.skips.in_a_row + 1 if result.skipped and not is_searching else 0
+        skips.total += result.skipped
+        skips.in_a_row = skips.in_a_row + 1 if overflowed and not is_searching else 0
+        skips.spikes_in_a_row = skips.spikes_in_a_row + (not overflowed) if result.skipped else 0
         if result.skipped:
-            logger.warning("Step %d was skipped: its gradient is not finite (%d so far)", self.done, self.skips.total)
-        if self.skips.in_a_row >= self.config.training.max_skipped_steps:
-            self._saver.wait()
-            sound = [step for step in self.store.steps() if step < self._watch.sound_step]
-            advice = "start again with another --output_dir: no checkpoint is from before the trouble."
-            if sound:
-                advice = f"go on from step {sound[-1]} with {branch_flags(self.config, self.store.path_of(sound[-1]))}"
-            raise DragonError(
-                f"The gradient was not finite in {self.skips.in_a_row} steps in a row, up to step {self.done}, so the "
-                "run has stopped (the limit is training.max_skipped_steps). Lower the learning rate or set "
-                f"runner_wrapper.use_clip_grad, and {advice}"
+            cause = "is not finite" if overflowed else f"has a norm of {result.grad_norm:.3g}"
+            logger.warning("Step %d was skipped: its gradient %s (%d so far)", self.done, cause, skips.total)
+        if skips.in_a_row >= self.config.training.max_skipped_steps:
+            trouble = f"The gradient was not finite in {skips.in_a_row} steps in a row"
+            self._give_up(trouble, "training.max_skipped_steps", "set runner_wrapper.use_clip_grad")
+        if skips.spikes_in_a_row >= wrapper.global_norm_spike_count_threshold:
+            trouble = (
+                f"The gradient's norm was at least {wrapper.global_norm_spike_threshold:g} "
+                f"in {skips.spikes_in_a_row} steps in a row"
             )
+            self._give_up(trouble, "global_norm_spike_count_threshold", "raise global_norm_spike_threshold")
+
+    def _give_up(self, trouble: str, limit: str, remedy: str) -> NoReturn:
+        self._saver.wait()
+        sound = [step for step in self.store.steps() if step < self._watch.sound_step]
+        advice = "start again with another --output_dir: no checkpoint is from before the trouble."
+        if sound:
+            advice = f"go on from step {sound[-1]} with {branch_flags(self.config, self.store.path_of(sound[-1]))}"
+        raise DragonError(
+            f"{trouble}, up to step {self.done}, so the run has stopped (the limit is {limit}). "
+            f"Lower the learning rate or {remedy}, and {advice}"
+        )
 
     def _validate(self, stop: StopRequest) -> None:
         """A long validation gives way to a request to stop, and the resumed run begins with it."""

@@ -11,7 +11,7 @@ import pytest
 from dragon_ms.config import parse_config
 from dragon_ms.data import open_data
 from dragon_ms.errors import DataError
-from dragon_ms.inference.evaluation import VALIDATION_KEY, _open_validation_of
+from dragon_ms.inference.evaluation import VALIDATION_KEY, _open_from_origin
 from tests.data.corpora import megatron, prose, settings, text, write_corpus
 from tests.model.test_golden import EXPECTED
 
@@ -77,12 +77,15 @@ def test_a_runs_data_is_found_from_elsewhere_and_must_be_unchanged(kind, fingerp
 
     monkeypatch.chdir("elsewhere")
     write(1)
-    assert _open_validation_of(stored, config, data.tokenizer).fingerprint == data.valid.fingerprint
+    assert (
+        _open_from_origin(stored, config, data.tokenizer, config.global_batch_size).fingerprint
+        == data.valid.fingerprint
+    )
     if fingerprinted or kind != "eval_dataset":
         monkeypatch.chdir(tmp_path)
         write(1)
         with pytest.raises(DataError, match="has changed since the checkpoint"):
-            _open_validation_of(stored, config, data.tokenizer)
+            _open_from_origin(stored, config, data.tokenizer, config.global_batch_size)
 
 
 def test_mistakes(command, tmp_path):

@@ -24,7 +24,16 @@ def connector(name, **keys):
     return {"residual_connector": name, name: on(**keys)}
 
 
+PARTS = ("forget_gate", "write_gate", "convolution", "layer_gains", "merge_predictions")
+
+
+def gated(*parts, **keys):
+    """With those parts alone, or with all."""
+    return {"gating": on(**{part: part in (parts or PARTS) for part in PARTS}, **keys)}
+
+
 VARIANTS = {
+    "gating": {"n_layer": 3, **gated(horizons=[2, 8])},
     "late_fanout": {"latent_fanout_schedule": {"type": "late_layer", "base_latent_total": 16, "last_layers": 1}},
     "geometric_fanout": {"n_layer": 3, "latent_fanout_schedule": {"type": "geometric", "min_latent_total": 8}},
     "fast_steps": {"rollout_fast_steps": 4},

@@ -71,6 +71,27 @@ class Row:
         keys = neuron_keys(layer, 1, values.size)
         return values * keep_mask(np.array([[self.key]]), keys, rate).reshape(values.shape) / (1 - rate)
 
+    def gates(self, u):
+        gating, w = self.s.gating, self.w
+        if "gating.gate_weight" not in w:
+            return 1, 1
+        logits = (u @ w["gating.gate_weight"] + w["gating.gate_bias"]).reshape(self.s.n_head, -1, 1, 1)
+        return sigmoid(logits[:, 0]) if gating.forget_gate else 1, sigmoid(logits[:, -1]) if gating.write_gate else 1
+
+    def encoder_input(self, u, layer, state):
+        w = self.w
+        if "gating.conv_weight" in w:
+            window = state["conv_window"] + np.zeros_like(w["gating.conv_weight"])
+            state["conv_window"] = np.column_stack([window[:, 1:], u])
+            u = (state["conv_window"] * w["gating.conv_weight"]).sum(1)
+        return u * w["gating.layer_gain"][layer] + w["gating.layer_bias"][layer] if "gating.layer_gain" in w else u
+
+    def merged(self, outputs):
+        """Each layer takes its share of what the later ones leave."""
+        weight, bias = (self.w[f"gating.merge_predictions.{name}"][:, 0] for name in ("weight", "bias"))
+        shares = np.append(1, sigmoid(np.array(outputs[1:]) @ weight + bias))
+        return sum(shares[i] * np.prod(1 - shares[i + 1 :]) * output for i, output in enumerate(outputs))
+
     def linear_attention(self, x, u, state, position):
         s, (heads, neurons) = self.s, x.shape
         q, slopes = x, 2.0 ** (-np.arange(heads) / heads)
@@ -82,7 +103,8 @@ class Row:
                 turned = np.log1p(np.exp(x)) * np.exp(1j * angle)
             q = np.stack([turned.real, turned.imag], -1).reshape(heads, -1)
         rho = state["rho"] + np.zeros((*q.shape, len(u)))
-        state["rho"] = np.exp(-np.array(s.alibi_slopes or slopes))[:, None, None] * (rho + q[..., None] * u)
+        decay, (forget, write) = np.exp(-np.array(s.alibi_slopes or slopes))[:, None, None], self.gates(u)
+        state["rho"] = decay * (forget * rho + write * q[..., None] * u)
         return np.einsum("hn,hnd->hd", q, rho)
 
     def rwkv8(self, x, u, state):
@@ -95,7 +117,8 @@ class Row:
         s, w, neurons = self.s, self.w, self.s.latent_totals[layer] // self.s.n_head
         targets, recurrence = s.initialization.firing_targets, s.y_neuron_recurrence
         explicit = targets.kind == "explicit_thresholds"
-        x = relu(u @ w["encoder"][..., :neurons] - (targets.x_threshold if explicit else s.relu_threshold))
+        z = self.encoder_input(u, layer, state)
+        x = relu(z @ w["encoder"][..., :neurons] - (targets.x_threshold if explicit else s.relu_threshold))
         if self.applies(recurrence, layer):
             x = x + recurrence.carry_in_scale * state["y_neuron_state"]
         if s.sequence_kernel.memory_system == "linear_attention":
@@ -168,7 +191,7 @@ class Row:
         return self.dropped(mixed, table.dropout, self.s.n_layer + layer)
 
     def stack(self, z):
-        name, history = self.s.residual_connector, [z]
+        name, history, outputs = self.s.residual_connector, [z], []
 
         def w(key):
             return self.w[f"{name}.{key}"]
@@ -179,8 +202,8 @@ class Row:
                 output = self.norm(z + self.layer(z + np.tanh(w("mix_gate")) * (recalled - z), layer))
             else:
                 output = self.layer(z, layer)
-            z, history = output, [*history, output - z]
-        return z
+            z, history, outputs = output, [*history, output - z], [*outputs, output]
+        return self.merged(outputs) if "gating.merge_predictions.bias" in self.w else z
 
     def sinkhorn(self, logits):
         logits = logits / self.s.mhc.mhc_tau

@@ -44,6 +44,7 @@ class Layer:
     rotation: str = "rope"
     carried: bool = True
     chunk_blocks: int = 1
+    gates: tuple = ()  # the strengths that they are drawn from
 
     def __post_init__(self):
         rng, heads, rows, length, width = np.random.default_rng(0), self.heads, self.rows, self.length, self.width
@@ -60,7 +61,8 @@ class Layer:
         gate_threshold = threshold_for(self.a @ self.encoder_v[:, None], self.density)
         self.encode = EncodeSpec(**sizes, threshold=x_threshold)
         self.gate = GateDecodeSpec(**sizes, threshold=gate_threshold, dropout=DROPOUT)
-        self.attention = LinearAttentionSpec(**sizes, rotation=self.rotation, log_decay=(0, -0.0625, -8)[:heads])
+        log_decay = None if self.gates else (0, -0.0625, -8)[:heads]
+        self.attention = LinearAttentionSpec(**sizes, rotation=self.rotation, log_decay=log_decay)
         self.state, self.d_state = normal(2, rows, heads, self.attention.features, width) * self.carried
         self.frequencies = np.repeat(rng.uniform(0, 0.16, self.neurons), 2)[: self.neurons].astype(np.float32)
         resets = rng.random((rows, length)) < 0.01
@@ -68,17 +70,27 @@ class Layer:
         lengths = [length - row * length // 3 for row in range(rows)]
         self.flags = [np.asarray(values, np.int32) for values in (positions, resets, lengths)]
         self.keys = dropout.token_keys(0, 1, range(rows), length), dropout.neuron_keys(0, heads, self.neurons)
+        self.decay = (
+            -rng.choice(np.float32(self.gates), (heads, rows, 2, length)) if self.gates else np.float32(log_decay)
+        )
 
     def expected(self):
         u, a, state = (values.astype(np.float64) for values in (self.u, self.a, self.state))
         x = self.encode.forward(u, self.encoder)
-        attending = (x, u, self.frequencies, *self.flags, state)
+        attending = (
+            x,
+            u,
+            self.frequencies,
+            *self.flags,
+            state,
+            *([self.decay.astype(np.float64)] if self.gates else []),
+        )
         gating = (x, a, self.encoder_v, self.decoder, *self.keys)
         read, last_state = self.attention.forward(*attending)
-        d_x, d_values, d_state = self.attention.backward(*attending, self.d_a, self.d_state)
+        d_x, d_values, d_state, *d_gates = self.attention.backward(*attending, self.d_a, self.d_state)
         d_x_from_gate, *gate_gradients = self.gate.backward(*gating, self.d_output)
         encode_gradients = self.encode.backward(u, self.encoder, d_x + d_x_from_gate)
-        states = [last_state, d_state] if self.carried else []
+        states = [d_gates[0] if d_gates else 0 * self.decay, *([last_state, d_state] if self.carried else [])]
         return [x, read, d_values, self.gate.forward(*gating), *gate_gradients, *encode_gradients, *states]
 
     def actual(self, call):
@@ -92,12 +104,14 @@ class Layer:
         name = "linear_attention_carried" if self.carried else "linear_attention"
         given, d_given = ([self.state], [self.d_state]) if self.carried else ([], [])
         states = [unwritten(*self.state.shape) for _ in 2 * given]
-        fixed = np.float32(self.attention.log_decay), np.int32([ROTATION_CODES[self.rotation]])
+        fixed = self.decay, np.int32([ROTATION_CODES[self.rotation]])
         attending = (u, x, self.frequencies, *fixed, *self.flags, *given)
         read, scores = unwritten(1, *self.a.shape), unwritten(1, heads, rows, blocks, self.chunk_blocks, BLOCK**2)
-        d_values = unwritten(*u.shape)
+        d_values, d_decay = unwritten(*u.shape), unwritten(*self.decay.shape)
         call(name, *attending, read, scores, *states[:1])
-        call(f"{name}_gradient", *attending, scores, self.d_a[None], *d_given, d_values, d_x, *states[1:])
+        call(
+            f"{name}_gradient", *attending, read, scores, self.d_a[None], *d_given, d_values, d_x, d_decay, *states[1:]
+        )
 
         gating = (self.a, self.encoder_v, self.decoder, x, kernel_settings(self.gate.threshold, DROPOUT))
         output, fired = unwritten(1, 1, *u.shape), np.full((*x.shape[:4], 2), -1, np.int32)
@@ -107,7 +121,7 @@ class Layer:
 
         encode_gradients = unwritten(*u.shape), unwritten(*self.encoder.shape)
         call("encode_gradient", u, self.encoder, x, d_x, d_x_from_gate, *encode_gradients)
-        return [dense_x, read[0], d_values, output[0, 0], *gate_gradients, *encode_gradients, *states]
+        return [dense_x, read[0], d_values, output[0, 0], *gate_gradients, *encode_gradients, d_decay, *states]
 
 
 def assert_agree(actual, expected):
@@ -125,4 +139,9 @@ AWKWARD = {
     "wide, under pope": {"length": 65, "width": 137, "neurons": 67, "rotation": "pope"},
     "sliced neurons": {"heads": 1, "rows": 1, "width": 8, "neurons": 1111, "rotation": "none", "carried": False},
     "a short last chunk": {"heads": 3, "length": 191, "neurons": 62, "density": 0.9, "chunk_blocks": 2},
+    "gates": {"gates": (0, 0.01, 0.1), "carried": False, "chunk_blocks": 2},
+    "gates fully open": {"gates": (0,)},
+    "gates fully shut": {"gates": (np.inf,)},
+    "gates open and shut": {"gates": (0, 0, 0, 0, 1e4), "length": 191, "rotation": "pope"},
+    "gates and no tokens": {"gates": (0,), "length": 0},
 }

@@ -9,6 +9,7 @@ from dragon_ms.errors import DragonError
 from dragon_ms.model.bdh.model import BDH
 from dragon_ms.model.bdh.native_stepper import NativeStepper, transposed
 from dragon_ms.model.weights import initial_weight, weight_specs
+from tests.model.cases import gated
 
 SHAPE = {"n_layer": 2, "n_embd": 37, "n_head": 2, "latent_total": 1184, "vocab_size": 50, "dropout": 0}
 PROMPT = 5
@@ -17,6 +18,9 @@ CASES = {
     "rope with decay": {"rotary_embedding": "rope", "alibi_slopes": [0.01, 3], "normalization": {"kind": "derf"}},
     "pope": {"rotary_embedding": "pope", "normalization": {"kind": "rms_norm"}, "relu_threshold": 0.1},
     "alibi": {"rotary_embedding": "alibi", "normalization": {"kind": "dynamic_tanh"}},
+    "gated": {"n_layer": 3, **gated(horizons=[1.1, 50])},
+    "a write gate and gains": {"alibi_slopes": [0.01, 3], **gated("write_gate", "layer_gains")},
+    "a convolution": gated("convolution", conv_taps=2),
 }
 
 

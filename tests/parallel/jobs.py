@@ -39,6 +39,7 @@ LAYOUT_WORDS = {
     "sequence": {MESH + "use_seq_parallel": True},
     "vocabulary": {MESH + "vocab_emb_dp": False},
     "context": {MESH + "context_parallel": 2},
+    "context4": {MESH + "context_parallel": 4},
     "optimizer": {"parallel.enable_parallel_optimizer": True},
     "buffers": {"parallel.parallel_optimizer_config.gradient_accumulation_shard": True},
     "data4": {MESH + "data_parallel": 4},
@@ -57,6 +58,10 @@ JOB_WORDS = {
     "bfloat16": {MODEL + "compute_dtype": "bfloat16"},
     "carried": {
         "training": {"tbptt_chunk_size": 8, "tbptt_persist_across_steps": True, "min_logical_block_size": 64},
+    },
+    "gated": {MODEL + "gating": {"enabled": True, "merge_predictions": True}, MODEL + "n_layer": 3},
+    "zclip": {
+        "runner_wrapper": {"use_clip_grad": False, "zclip": {"enabled": True, "warmup_steps": 2, "z_threshold": 1}}
     },
     "mamba2": {MODEL + "sequence_kernel": "mamba2_state_space_duality", MODEL + "mamba": {"headdim": 16}},
     "transformer": {

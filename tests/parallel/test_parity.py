@@ -35,6 +35,12 @@ from tests.tiers import rare, slow
         rare("pipeline+gpipe"),
         rare("pipeline+interleave+seqvpp+deep"),
         rare("pipeline4+deep"),
+        slow("heads+sequence+gated+zclip"),
+        rare("context4+gated"),
+        rare("context+neurons+gated+plain"),
+        rare("neurons+carried+gated"),
+        rare("data+optimizer+pipeline+recompute+gated+zclip+deep"),
+        rare("replicas+gated+zclip"),
     ],
 )
 def test_a_layout_gives_the_losses_norms_and_tensors_of_one_process(words, trained):

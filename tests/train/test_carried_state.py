@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from dragon_ms.inference.scoring import Scorer
 from tests.train.tiny import batch_of, make_step, reader, snapshot, tiny_config
 
 VOCABULARY, WINDOW, ROWS = 16, 4, 16
@@ -35,12 +36,16 @@ def windows(tokens):
     return [batch_of(tokens[:, start : start + WINDOW + 1], first_position=start) for start in starts]
 
 
+def in_one_call(step, batch):
+    return Scorer(step.model, ROWS)(batch)
+
+
 def test_chunks_give_the_whole_loss_and_the_sum_of_their_own_gradients(streaming):
     tokens = np.random.default_rng(0).integers(VOCABULARY, size=(ROWS, 2 * WINDOW + 3))
     config = {**STREAMS, "training": {"tbptt_chunk_size": WINDOW}, "optimizer": {"betas": [0, 0]}}
     chunked = make_step(tiny_config(config, **SHAPE, seq_length=2 * WINDOW + 2))
     batch = batch_of(tokens, loss_mask=np.arange(2 * WINDOW + 2) < np.full((ROWS, 1), 2 * WINDOW))
-    total, count = streaming.evaluate(batch_of(tokens[:, : 2 * WINDOW + 1]))
+    total, count = in_one_call(streaming, batch_of(tokens[:, : 2 * WINDOW + 1]))
 
     first, again = chunked(batch, 1, 0.0), chunked(batch, 2, 0.0)
     moments = []
@@ -60,7 +65,7 @@ def test_a_stream_of_windows_scores_like_the_whole_document(streaming):
     tokens = np.random.default_rng(1).integers(VOCABULARY, size=(ROWS, 2 * WINDOW + 1))
     losses = [streaming(window, number, 0.0).loss for number, window in enumerate(2 * windows(tokens), 1)]
 
-    assert np.mean(losses[:2]) == pytest.approx(np.divide(*streaming.evaluate(batch_of(tokens))), rel=1e-6)
+    assert np.mean(losses[:2]) == pytest.approx(np.divide(*in_one_call(streaming, batch_of(tokens))), rel=1e-6)
     assert losses[2:] == losses[:2]  # a new document clears the state
 
 
@@ -94,13 +99,12 @@ def test_an_answer_in_the_window_before_is_learned_only_with_carried_state(strea
 
 
 MEASURE = """
-import sys, numpy as np
-from dragon_ms.train.setup.autotune import peak_memory
+import re, sys, numpy as np
 from tests.train.tiny import batch_of, make_step, tiny_config
 for length in map(int, sys.argv[1:]):
     config = tiny_config({"training.tbptt_chunk_size": 256}, vocab_size=16, latent_total=8192, seq_length=length)
     make_step(config)(batch_of(np.ones((2, length + 1))), 1, 1e-3)
-    print(peak_memory("CPU")["in_use_mb"])
+    print(int(re.findall("VmHWM:(.*)kB", open("/proc/self/status").read())[0]) / 1024)
 """
 
 

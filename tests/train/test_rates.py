@@ -50,7 +50,7 @@ def test_module_factors_follow_their_schedule_and_multiply_with_the_backbones():
     factors = [rates_at(config, step, 11).factor("shared_lowrank_encoder") for step in (1, 2, 3, 4, 8, 10)]
     assert factors == pytest.approx([0.2, 2, 2, 2.4, 4, 4])  # 2.5 and 7.5 round up, to steps 3 and 8
     others = {"embed": 1, "lm_head": 1, "norm.gamma": 1, "decoder": 0.1, "mamba.a_log": 0.1}
-    specs = config.model_settings.weights(vocabulary=8)
+    specs = config.model_settings.replace(sequence_kernel="mamba1_selective_scan").weights(vocabulary=8)
     assert {name: rates_at(config, 0, 11).factor(specs[name].group) for name in others} == others
 
 
@@ -79,7 +79,7 @@ def test_a_target_batch_sets_the_accumulation(rows, stated, target, steps):
 
 def test_resolved_settings_parse_back(tmp_path):
     training = {
-        "gdpo": {**GDPO, "hard_gate": False},
+        "gdpo": {**GDPO, "hard_gate": "off"},
         "init_checkpoint_path": "parent",
         "init_transfer": {"fresh_top_layers": 1},
     }

@@ -125,6 +125,10 @@ class Architecture(HasCell, Section, dialect=dialects.ANY_ARCHITECTURE):
         """Whether older tokens fade by themselves, so that generation needs no window."""
         return False
 
+    def horizon(self) -> str:
+        """How long it remembers, for the log."""
+        return "attention reaches every token of a sample"
+
     def with_token_ids(self: ArchitectureT, encode: Callable[[str], Sequence[int]]) -> ArchitectureT:
         """A copy in which each text among the settings has its token ids."""
         return self

@@ -11,7 +11,7 @@ from pydantic import Field, model_validator
 
 from dragon_ms.config import dialects
 from dragon_ms.config.loader.section import BadKey
-from dragon_ms.config.model import draws, memories  # noqa: F401 (the memories register themselves)
+from dragon_ms.config.model import draws
 from dragon_ms.config.model.architecture import Architecture, Usage
 from dragon_ms.config.model.connectors import (
     AttentionResidual,
@@ -20,8 +20,10 @@ from dragon_ms.config.model.connectors import (
     ConnectorName,
     HyperConnections,
 )
-from dragon_ms.config.model.core import CoreSettings, Variant
+from dragon_ms.config.model.core import CoreSettings, Memory, Variant
+from dragon_ms.config.model.gating import GatedAttention, Gating, MergedPredictions
 from dragon_ms.config.model.low_bit import Quant, Rho
+from dragon_ms.config.model.memories import LinearAttention
 from dragon_ms.config.model.specs import StateSpec, WeightSpec
 from dragon_ms.config.model.variants import (
     ClockedSlowMemory,
@@ -47,6 +49,8 @@ class BDHSettings(CoreSettings, dialect=dialects.BDH):
         "quant.inference_mode",
     )
 
+    gating: Gating = Field(default_factory=Gating)
+    """Gated BDH."""
     latent_fanout_schedule: FanoutSchedule | None = None
     """Gives the earlier layers fewer neurons. Unset: every layer uses all."""
     y_neuron_recurrence: YNeuronRecurrence = Field(default_factory=YNeuronRecurrence)
@@ -68,11 +72,22 @@ class BDHSettings(CoreSettings, dialect=dialects.BDH):
     rho: Rho = Field(default_factory=Rho)
     """How the memory is stored between calls."""
 
+    def model_post_init(self, _: Any) -> None:
+        if self.gating.enabled and "rotary_embedding" not in self.model_fields_set:
+            self.__dict__["rotary_embedding"] = "rope"  # a default, so it does not count as stated
+
+    @property
+    def memory(self) -> Memory:
+        chosen = super().memory
+        return GatedAttention(self.gating) if any(self.gating.gates) and type(chosen) is LinearAttention else chosen
+
     def _tables(self) -> dict[str, Variant]:
         """Every field that this class adds is a Variant, but for the one that chooses among the connectors."""
         own = (key for key in type(self).model_fields if key not in CoreSettings.model_fields)
         tables = {key: getattr(self, key) for key in own if key != "residual_connector"}
         tables["rollout_fast_steps_per_slow_step"] = FastSteps(count=self.fast_steps)
+        if self.gating.enabled and self.gating.merge_predictions and self.n_layer > 1:
+            tables["gating.merge_predictions"] = MergedPredictions(enabled=True)
         return {key: table for key, table in tables.items() if table is not None}
 
     @property
@@ -119,7 +134,7 @@ class BDHSettings(CoreSettings, dialect=dialects.BDH):
                 (vocabulary, width), "vd", partial(draws.embed, self), group="embedding", placement="embedding"
             ),
             "encoder": replace(encoder, merge_scale=x_scale),
-            "encoder_v": encoder,
+            "encoder_v": replace(encoder, growth="fresh"),
             "decoder": WeightSpec(
                 (heads, neurons, width),
                 "hnd",
@@ -128,6 +143,7 @@ class BDHSettings(CoreSettings, dialect=dialects.BDH):
                 group="shared_lowrank_decoder",
                 merge_scale=lambda share: share / x_scale(share),
                 reset="zero",
+                growth="zero",
                 flat_shape=(heads * neurons, width),
             ),
             "lm_head": WeightSpec(
@@ -155,6 +171,12 @@ class BDHSettings(CoreSettings, dialect=dialects.BDH):
         """The sequence memory's tensors as a layer stores them."""
         stored = self.rho.stored(self.memory.state(self.of_layer(layer)))
         return tuple(replace(spec, views=self.views(layer)) for spec in stored)
+
+    def block_state(self, layer: int) -> tuple[StateSpec, ...]:
+        """The same, and those of a variant that is a Block itself."""
+        own = (variant for variant in self.variants_of(layer).values() if variant.replaces_block)
+        specs = (spec for variant in own for spec in variant.state(self.of_layer(layer), self.views(layer)))
+        return *self.memory_state(layer), *specs
 
     def layer_state(self, layer: int) -> tuple[StateSpec, ...]:
         block, views = self.of_layer(layer), self.views(layer)
@@ -219,6 +241,9 @@ class BDHSettings(CoreSettings, dialect=dialects.BDH):
     def forgets_within(self, tokens: int) -> bool:
         log_decay = self.memory.log_decay(self)
         return log_decay is None or max(log_decay) * tokens <= -1
+
+    def horizon(self) -> str:
+        return self.memory.horizon(self)
 
     def with_token_ids(self, encode: Callable[[str], Sequence[int]]) -> "BDHSettings":
         tables = {key: variant.with_token_ids(encode) for key, variant in self.variants.items()}

@@ -101,6 +101,7 @@ class Memory(HasCell, ABC):
     shared_read: ClassVar[bool] = False  # whether a is [1, B, T, D], the same for all heads
     reads_dense_x: ClassVar[bool] = True  # false hands on x in the backend's own layout, for the backend's operators
     runs_as_one_chunk: ClassVar[bool] = False  # whether it has the executor `dense_score_short_context`
+    window: int | None = None  # the latest tokens, where its state depends on no others
 
     @abstractmethod
     def state(self, settings: "CoreSettings") -> tuple[StateSpec, ...]:
@@ -128,6 +129,14 @@ class Memory(HasCell, ABC):
     def log_decay(self, settings: "CoreSettings") -> tuple[float, ...] | None:
         """Each head's, a token, if the state is linear and the settings fix its decay. None: it learns to forget."""
         return None
+
+    def horizon(self, settings: "CoreSettings") -> str:
+        """How long it remembers, for the log."""
+        return "the memory learns what to keep"
+
+    def splits_single_neurons(self, settings: "CoreSettings") -> bool:
+        """Whether `x_scale` also keeps the read where only some neurons are copied, each by its own share."""
+        return False
 
     def merge_obstacle(self, settings: "CoreSettings") -> str | None:
         """Why `x_scale` cannot make a merged model's read the mean of its members' reads."""
@@ -163,7 +172,7 @@ class CoreSettings(Architecture):
     relu_threshold: float = 0.0
     """Subtracted before both ReLUs."""
     rotary_embedding: Literal["rope", "pope", "alibi"] = "alibi"
-    """How linear attention sees position: a rotation, a polar embedding, or a decay."""
+    """How linear attention sees position: rotation, polar embedding or decay. Under `gating`, unset is `rope`."""
     rope_theta: Positive = 65536.0
     """Base of the `rope` and `pope` frequencies."""
     alibi_slopes: tuple[NonNegative, ...] | None = None
@@ -220,6 +229,10 @@ class Variant(HasCell, Section):
     """Other variants' keys, and the layouts of `Usage`, that it cannot be combined with; each with the reason."""
     hides_activity: ClassVar[bool] = False
     """Whether continual backpropagation cannot measure the neurons under it."""
+    replaces_block: ClassVar[bool] = False
+    """Whether its Cell is a Block itself, built as `cell(site)`."""
+    growth_obstacle: ClassVar[str | None] = None
+    """Why new neurons would change its logits, even with rows of zeros in the decoder."""
 
     @abstractmethod
     def layers(self, n_layer: int) -> range:
@@ -276,9 +289,6 @@ class LayerVariant(Variant, Switched):
 
     `cell(inner, site)` builds a Cell that is called like the layer `inner`, and appends its own tensors to the state.
     """
-
-    replaces_block: ClassVar[bool] = False
-    """Whether its Cell is a Block itself, built as `cell(site)`."""
 
     last_layers: Count | None = None
     """Layers at the end that have it. Unset: all."""

@@ -58,6 +58,8 @@ class SavedActivations(Section):
 class Quant(Variant, dialect=dialects.QUANT):
     """Quantisation-aware training of the three large matrices."""
 
+    growth_obstacle = "the new neurons would move the scales of the quantised weights"
+
     hides_activity = True
 
     enable: bool = False
@@ -172,6 +174,7 @@ class Rho(Variant, dialect=dialects.RHO):
     """How the memory's main state is stored between calls. Within a call it is float32."""
 
     conflicts: ClassVar = {"context_parallel": "it is rounded, but context_parallel passes it on in float32"}
+    growth_obstacle = "the larger rho would be rounded differently"
 
     precision: Literal["fp32", "bf16"] = "fp32"
     """The stored type, without compression."""

@@ -2,7 +2,7 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar, NamedTuple
@@ -37,7 +37,25 @@ class LinearAttention(Memory):
     def neuron_multiple(self, settings: CoreSettings) -> int:
         return 2 if settings.rotary_embedding == "rope" else 1
 
-    def log_decay(self, settings: CoreSettings) -> tuple[float, ...]:
+    def log_decay(self, settings: CoreSettings) -> tuple[float, ...] | None:
+        return self.fixed_log_decay(settings)
+
+    def horizon(self, settings: CoreSettings) -> str:
+        spans = [-1 / slope if slope else math.inf for slope in self.fixed_log_decay(settings)]
+        return "the memory never fades" if min(spans) == math.inf else f"a write fades to 1/e in {self.spans(spans)}"
+
+    @staticmethod
+    def spans(by_head: Iterable[float]) -> str:
+        least, most = (
+            f"{span:.1f}" if span < 10 else f"{span:,.0f}"
+            for span in np.percentile([*by_head], [0, 100], method="nearest")
+        )
+        return f"{least} tokens" if least == most else f"{least} to {most} tokens, by head"
+
+    def splits_single_neurons(self, settings: CoreSettings) -> bool:
+        return settings.rotary_embedding != "pope"
+
+    def fixed_log_decay(self, settings: CoreSettings) -> tuple[float, ...]:
         heads, decays = settings.n_head, settings.rotary_embedding == "alibi"
         slopes = settings.alibi_slopes or [2 ** (-h / heads) if decays else 0.0 for h in range(heads)]
         return tuple(-slope for slope in slopes)
@@ -174,6 +192,9 @@ class Mamba(Memory):
 
     def merge_obstacle(self, settings: CoreSettings) -> None:
         """None: it does not read the neurons."""
+
+    def splits_single_neurons(self, settings: CoreSettings) -> bool:
+        return True
 
 
 @register(name="mamba1_selective_scan")

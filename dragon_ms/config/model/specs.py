@@ -43,6 +43,8 @@ class WeightSpec:
     """With a neuron axis: its factor in a merged model, to which its own gives this share of the neurons."""
     reset: Literal["init", "zero"] = "init"
     """With a neuron axis: what continual backpropagation gives a neuron that it replaces."""
+    growth: Literal["twin", "fresh", "zero"] = "twin"
+    """With a neuron axis: what growth gives a new neuron. `twin` is an old neuron's value, scaled as in a merge."""
     adapt: Callable[[np.ndarray, Any], np.ndarray] | None = None
     """Where its values follow the settings: from a stored value and the stored settings, the value for these."""
     flat_shape: Shape | None = None  # in exports, where that differs

@@ -123,6 +123,7 @@ class YNeuronRecurrence(LayerVariant):
         "rho": "a rounded rho passes no gradient, and the recurrence stores it after each window",
     }
     hides_activity, replaces_block = True, True
+    growth_obstacle = "under y_neuron_recurrence the new neurons' y would reach the memory"
 
     carry_in_scale: NonNegative = 0.125
     """Factor on the state where it is added to x."""

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, model_validator
 
 from dragon_ms.config import dialects
-from dragon_ms.config.loader.section import BadKey, Count, NonNegative, Positive, Section
+from dragon_ms.config.loader.section import BadKey, Count, NonNegative, Positive, Section, Switched
 from dragon_ms.config.model.specs import WeightSpec
 from dragon_ms.errors import ConfigError
 
@@ -134,6 +134,17 @@ class LossScale(Section):
         return {"type": "FixedLossScaleUpdateCell", "loss_scale_value": given} if is_number else given
 
 
+class ZClip(Switched):
+    """Clips a gradient whose norm stands out from the recent ones (Kumar et al., 2025)."""
+
+    alpha: Annotated[float, Field(gt=0, lt=1)] = 0.97
+    """Smoothing of the norm's running mean and variance."""
+    z_threshold: Positive = 2.5
+    """Standard deviations above the mean from which a norm is clipped. The further out, the nearer the mean it ends."""
+    warmup_steps: Annotated[int, Field(ge=2)] = 25
+    """First updates, which are only observed."""
+
+
 class RunnerWrapper(Section, dialect=dialects.RUNNER_WRAPPER):
     """What happens to a gradient before the optimizer sees it."""
 
@@ -141,9 +152,19 @@ class RunnerWrapper(Section, dialect=dialects.RUNNER_WRAPPER):
     """Clips the gradient by its global norm."""
     max_grad_norm: Positive = 1.0
     """The norm to clip to."""
+    zclip: ZClip = Field(default_factory=ZClip)
+    """Adaptive clipping. Beside `use_clip_grad`, the lower limit acts."""
+    use_skip_data_by_global_norm: bool = False
+    """Skips the update of a batch whose gradient norm reaches `global_norm_spike_threshold`."""
+    global_norm_spike_threshold: Positive = 3.0
+    """That norm, before any clipping."""
+    global_norm_spike_count_threshold: Count = 10
+    """So many of those skips in a row stop the run."""
     scale_sense: LossScale | None = None
     """Loss scaling. Unset: dynamic under float16, and none otherwise."""
 
     def unused(self) -> Iterator[str]:
         if not self.use_clip_grad:
             yield "max_grad_norm"
+        if not self.use_skip_data_by_global_norm:
+            yield from ("global_norm_spike_threshold", "global_norm_spike_count_threshold")

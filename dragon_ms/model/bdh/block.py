@@ -1,13 +1,13 @@
 """One BDH layer: the block, inside whatever its variants put around it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import NamedTuple
 
 from mindspore import Parameter, Tensor, nn, ops
 
 from dragon_ms.config.model.bdh import BDHSettings
-from dragon_ms.config.model.core import LayerVariant
+from dragon_ms.config.model.core import LayerVariant, Memory
 from dragon_ms.config.model.draws import firing_thresholds
 from dragon_ms.model import import_cells
 from dragon_ms.model.bdh.low_bit.layer import build_operator
@@ -21,6 +21,9 @@ from dragon_ms.ops.bdh.encode import EncodeSpec
 from dragon_ms.ops.bdh.gate_decode import GateDecodeSpec
 from dragon_ms.ops.core.axes import over
 from dragon_ms.ops.core.dropout import neuron_keys
+
+MemoryWrapper = Callable[[nn.Cell, Memory, BDHSettings], nn.Cell]
+"""From a memory's Cell, its declaration and the layer's settings, to a Cell that is called like it."""
 
 
 class Site(NamedTuple):
@@ -73,6 +76,9 @@ class Block(nn.Cell):
         self.norm = Norm(settings, weights, backend, "bsd")
         self.add = over(ops.Add(), "bsd", "bsd")
 
+    def wrap_memories(self, wrap: MemoryWrapper) -> None:
+        self.memory = wrap(self.memory, self.settings.memory, self.settings)
+
     def matrices(self) -> tuple[Tensor, Tensor, Tensor]:
         """E, Ev and W, for this layer's neurons."""
         if not self.is_narrow:
@@ -83,8 +89,14 @@ class Block(nn.Cell):
         self, u: Tensor, state: LayerState | None, tokens: TokenMetadata
     ) -> tuple[Tensor, LayerState | None, Tensor]:
         """The output [B, T, D], the next state, and the density of x and y."""
+        return self.update(u, u, state, tokens)
+
+    def update(
+        self, u: Tensor, z: Tensor, state: LayerState | None, tokens: TokenMetadata
+    ) -> tuple[Tensor, LayerState | None, Tensor]:
+        """The same where the encoder reads z in the place of u."""
         encoder, encoder_v, decoder = self.matrices()
-        x, x_for_gate = self.encode(u, encoder)
+        x, x_for_gate = self.encode(z, encoder)
         if self.memory_reads_dense_x:
             x = self.encode.dense(x, u)
         a, state = self.memory(x, u, state, tokens["positions"], tokens["resets"], tokens["lengths"])
@@ -97,13 +109,11 @@ class Block(nn.Cell):
 def build_layer(site: Site) -> nn.Cell:
     """A Cell that is called like a Block. For the plain model it is one."""
     import_cells()
-    variants = [
-        variant
-        for variant in site.settings.variants.values()
-        if isinstance(variant, LayerVariant) and site.layer in variant.wrapped_layers(site.settings.n_layer)
-    ]
-    layer = next((variant.cell for variant in variants if variant.replaces_block), Block)(site)
-    for variant in variants:
-        if not variant.replaces_block:
+    settings = site.settings
+    blocks = (variant.cell for variant in settings.variants_of(site.layer).values() if variant.replaces_block)
+    layer = next(blocks, Block)(site)
+    for variant in settings.variants.values():
+        wraps = isinstance(variant, LayerVariant) and site.layer in variant.wrapped_layers(settings.n_layer)
+        if wraps and not variant.replaces_block:
             layer = variant.cell(layer, site)
     return layer

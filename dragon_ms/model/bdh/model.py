@@ -1,12 +1,12 @@
 """The BDH language model: one set of weights, applied `n_layer` times."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from mindspore import Parameter, Tensor, nn, ops
 
 from dragon_ms.config.model.bdh import BDHSettings
-from dragon_ms.model.bdh.block import Block, Site, build_layer
-from dragon_ms.model.bdh.native_stepper import NativeStepper, runs_natively
+from dragon_ms.model.bdh.block import Block, MemoryWrapper, Site, build_layer
+from dragon_ms.model.bdh.native_stepper import FUSED_VARIANTS, NativeStepper, runs_natively
 from dragon_ms.model.bdh.norm import Norm
 from dragon_ms.model.bdh.variants.copies import FastSteps
 from dragon_ms.model.language_model import Head, LanguageModel, TokenMetadata
@@ -61,11 +61,11 @@ class BDH(LanguageModel):
         """Each layer's Block, inside whatever its variants put around it."""
         return [next(cell for _, cell in layer.cells_and_names() if isinstance(cell, Block)) for layer in self.blocks]
 
-    def wrap_memories(self, wrap: Callable[[nn.Cell, BDHSettings], nn.Cell]) -> None:
-        """Puts `wrap(memory, the layer's settings)` in the place of each layer's memory."""
+    def wrap_memories(self, wrap: MemoryWrapper) -> None:
+        """Replaces each Cell that carries a state from token to token."""
         names = [(weight, weight.name) for weight in self.get_parameters()]
         for core in self.cores():
-            core.memory = wrap(core.memory, core.settings)
+            core.wrap_memories(wrap)
         for weight, name in names:  # MindSpore renames the weights of a Cell that is given a new parent
             weight.name = name
 
@@ -74,7 +74,7 @@ class BDH(LanguageModel):
         return self.blocks[border].packing() if packs else (None, None)
 
     def new_stepper(self, state: State) -> Stepper:
-        if self.settings.variants or not runs_natively(self.implementations()):
+        if self.settings.variants.keys() - FUSED_VARIANTS or not runs_natively(self.implementations()):
             return super().new_stepper(state)
         return NativeStepper(self.settings, {name: value.asnumpy() for name, value in self.weights().items()}, state)
 

@@ -1,6 +1,6 @@
 """Decoding on the fused C++ step, which touches only the active neurons' weights and state."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from dragon_ms.config.model.bdh import BDHSettings
 from dragon_ms.config.model.draws import firing_thresholds
+from dragon_ms.config.model.memories import LinearAttention
 from dragon_ms.errors import DragonError
 from dragon_ms.model.state import State
 from dragon_ms.native.call import BoundCall
@@ -15,6 +16,7 @@ from dragon_ms.ops.bdh.decode_step import NORM_CODES
 from dragon_ms.ops.bdh.linear_attention import ROTATION_CODES
 
 Arrays = Mapping[str, NDArray[Any]]
+FUSED_VARIANTS = {"gating", "gating.merge_predictions"}
 
 
 def transposed(matrices: NDArray[np.float32]) -> NDArray[np.float32]:
@@ -26,7 +28,7 @@ def transposed(matrices: NDArray[np.float32]) -> NDArray[np.float32]:
 
 
 def runs_natively(implementations: Mapping[str, str]) -> bool:
-    """Whether a model with these forms of its operators is on the C++ ones that the fused step stands in for."""
+    """Whether a model runs on the C++ operators that the fused step stands in for."""
     return all(implementations.get(operator) == "native" for operator in ("encode", "linear_attention", "gate_decode"))
 
 
@@ -42,25 +44,23 @@ class NativeStepper:
         self.u = np.empty((rows, settings.n_embd), np.float32)
         self.logits = np.empty((rows, len(self.table)), np.float32)
         norm = _norm_arguments(settings, weights)
+        gating = _Gating(settings, weights, self.u)
         shared = (
             self.u,
             *norm,
+            gating.z,
             np.array(firing_thresholds(settings), np.float32),
             weights.get("rope_frequencies", np.zeros(settings.latent_per_head, np.float32)),
-            np.array(settings.memory.log_decay(settings), np.float32),
+            gating.gates,
             np.array([ROTATION_CODES[rotation]], np.int32),
             self.positions,
         )
-        matrices = self.matrices(weights)
-        layers = [
-            (*shared, np.array(rho.asnumpy(), np.float32), np.ones((rows, settings.n_head), np.float32), *matrices)
-            for (rho,) in state.layers
-        ]
-        self.calls = [
-            BoundCall("step_norm", self.u, *norm),
-            *(BoundCall(self.layer_operator, *arguments) for arguments in layers),
-            BoundCall("step_logits", self.u, transposed(weights["lm_head"][None])[0], self.logits),
-        ]
+        matrices, self.calls = self.matrices(weights), [BoundCall("step_norm", self.u, *norm)]
+        for layer, tensors in enumerate(state.layers):
+            rho, *window = (np.array(tensor.asnumpy(), np.float32) for tensor in tensors)
+            own = BoundCall(self.layer_operator, *shared, rho, np.ones((rows, settings.n_head), np.float32), *matrices)
+            self.calls += [*gating.before(layer, window), own, *gating.after(layer)]
+        self.calls.append(BoundCall("step_logits", gating.merged, transposed(weights["lm_head"][None])[0], self.logits))
 
     def matrices(self, weights: Arrays) -> tuple[NDArray[Any], ...]:
         """The last arguments of the layer's operator."""
@@ -79,6 +79,37 @@ class NativeStepper:
         if ids.shape != (rows,) or ids.dtype.kind not in "iu" or ids.min() < 0 or ids.max() >= vocabulary:
             raise DragonError(f"A step takes {rows} token ids below {vocabulary}, one a row, not {ids.tolist()}.")
         return ids
+
+
+class _Gating:
+    """The calls around each layer that fill z, the gates and the merged prediction. A plain model needs none."""
+
+    def __init__(self, settings: BDHSettings, weights: Arrays, u: NDArray[np.float32]) -> None:
+        own = {name.removeprefix("gating."): value for name, value in weights.items() if name.startswith("gating.")}
+        self.settings, self.weights, self.u = settings, own, u
+        self.log_decay = np.array(LinearAttention().fixed_log_decay(settings), np.float32)
+        self.gates = np.tile(self.log_decay[:, None], (len(u), 1, 2))
+        self.z = np.empty_like(u) if own.keys() & {"conv_weight", "layer_gain"} else u
+        self.merged = np.zeros_like(u) if "merge_predictions.weight" in own else u
+
+    def before(self, layer: int, window: Sequence[NDArray[np.float32]]) -> Iterator[BoundCall]:
+        weights, width, heads = self.weights, self.settings.n_embd, self.settings.n_head
+        if self.z is not self.u:
+            weight, bias = weights.get("conv_weight", np.ones((width, 1), np.float32)), np.zeros(width, np.float32)
+            if "layer_gain" in weights:
+                weight, bias = weight * weights["layer_gain"][layer, :, None], weights["layer_bias"][layer]
+            window = window or [np.zeros((*self.u.shape, 1), np.float32)]
+            yield BoundCall("step_convolve", self.u, weight, bias, *window, self.z)
+        if any(present := self.settings.gating.gates):
+            weight, bias = np.zeros((heads, 2, width), np.float32), np.full((heads, 2), np.inf, np.float32)
+            weight[:, present] = weights["gate_weight"].T.reshape(heads, -1, width)
+            bias[:, present] = weights["gate_bias"].reshape(heads, -1)
+            yield BoundCall("step_gates", self.u, weight, bias, self.log_decay, self.gates)
+
+    def after(self, layer: int) -> Iterator[BoundCall]:
+        if self.merged is not self.u:
+            bias = self.weights["merge_predictions.bias"][layer - 1] if layer else np.full(1, np.inf, np.float32)
+            yield BoundCall("step_merge", self.u, self.weights["merge_predictions.weight"].ravel(), bias, self.merged)
 
 
 def _norm_arguments(settings: BDHSettings, weights: Arrays) -> tuple[NDArray[Any], ...]:

@@ -19,7 +19,7 @@ from dragon_ms.model.bdh.low_bit.formats import (
     scale_name,
 )
 from dragon_ms.model.bdh.model import BDH
-from dragon_ms.model.bdh.native_stepper import Arrays, NativeStepper
+from dragon_ms.model.bdh.native_stepper import FUSED_VARIANTS, Arrays, NativeStepper
 from dragon_ms.model.state import GraphStepper, State, Stepper
 from dragon_ms.model.weights import check_fit, weight_specs
 from dragon_ms.ops.low_bit.formats import pack_words, unpack, words_for
@@ -28,7 +28,7 @@ from dragon_ms.ops.low_bit.formats import pack_words, unpack, words_for
 def steps_natively(settings: BDHSettings, implementations: Mapping[str, str]) -> bool:
     """Whether the fused step computes this model's function. It keeps rho in float32."""
     native = all(implementations.get(name) == "native" for name in ("low_bit_encode", "linear_attention"))
-    return native and set(settings.variants) <= {"quant"}
+    return native and set(settings.variants) <= {"quant", *FUSED_VARIANTS}
 
 
 class PackedStepper(NativeStepper):

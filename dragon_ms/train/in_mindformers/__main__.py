@@ -18,6 +18,7 @@ from dragon_ms.errors import ConfigError, DragonError
 
 _OUR_TRAINERS_KEYS = (
     *("training.", "runner_config.max_steps", "optimizer.weight_decay_final", "optimizer.grad_clip_value"),
+    *("runner_wrapper.zclip.", "runner_wrapper.use_skip_data", "runner_wrapper.global_norm_spike"),
     "train_dataset.data_loader.config.reset_attention_mask",
 )
 

@@ -16,6 +16,7 @@ from dragon_ms.model.weights import weight_specs
 from dragon_ms.ops.common import AdamwSpec, SumOfSquaresSpec
 from dragon_ms.train.optim.muon import Momentum, matrix_shape, muon_update
 from dragon_ms.train.optim.rates import Rates
+from dragon_ms.train.optim.spikes import SpikeGuard
 
 _CLIP_EPS = 1e-6  # MindFormers' value
 
@@ -85,7 +86,7 @@ class WholeWeights:
 class Optimizer(nn.Cell):
     """Updates `weights` in place from gradients that are sums over tokens, and returns the norm of their mean.
 
-    An update is `prepare`, the graph, and `finish` unless the norm is not finite. The mean, the clip and the skip
+    An update is `prepare`, the graph, and `finish` unless it `skips` that norm. The mean, the clip and the skip
     fold into one factor that is applied as each gradient is read. `norm` is for gradients that lie in slices.
     """
 
@@ -102,7 +103,8 @@ class Optimizer(nn.Cell):
         self.muon_names = tuple(name for name in targets if name in self.names)
         self.by_muon = tuple(name in targets for name in self.names)
         self.max_norm = config.runner_wrapper.max_grad_norm if config.runner_wrapper.use_clip_grad else None
-        self.max_value = self._settings.grad_clip_value
+        self.max_value, wrapper = self._settings.grad_clip_value, config.runner_wrapper
+        self.guard = SpikeGuard(wrapper) if wrapper.zclip.enabled or wrapper.use_skip_data_by_global_norm else None
         self.norm = GlobalNorm(model.backend.build(SumOfSquaresSpec())) if norm is None else norm
         self.adamw, self.momentum = model.backend.build(AdamwSpec()), Momentum(self._settings.muon)
 
@@ -139,6 +141,8 @@ class Optimizer(nn.Cell):
         scale = 1 / total_weight if 0 < total_weight < math.inf else 1  # never 0, which marks an unfinished step
         biases = 1 - beta1**update, 1 - beta2**update
         set_slice(self.scalars, np.array(Scalars(rates.lr, beta1, beta2, eps, rates.weight_decay, *biases, scale)))
+        if self.guard is not None:
+            set_slice(self.guard.limits, self.guard.next_limits())
 
     def grad_scale(self) -> Tensor:
         return (self.scalars * self.scale_slot).sum(keepdims=True)
@@ -147,7 +151,10 @@ class Optimizer(nn.Cell):
         scale = self.grad_scale()
         norm = self.norm(grads) * scale
         if self.max_norm is not None:
-            scale = scale * ops.minimum(self.max_norm / (norm + _CLIP_EPS), 1.0)
+            most = 1.0 if self.guard is None else self.guard(norm)
+            scale = scale * ops.minimum(self.max_norm / (norm + _CLIP_EPS), most)
+        elif self.guard is not None:
+            scale = scale * self.guard(norm)
         scale = ops.select(ops.isfinite(norm), scale, self.zero)
         own = ops.unstack(self.multipliers * (self.scalars * self.other_slots + self.scale_slot * scale))
         for i in range(len(grads)):
@@ -161,8 +168,14 @@ class Optimizer(nn.Cell):
             norm = ops.depend(norm, done)
         return norm
 
-    def finish(self, whole: WholeWeights) -> None:
+    def skips(self, norm: float) -> bool:
+        """Whether the graph has left the weights alone at this norm."""
+        return not norm < (math.inf if self.guard is None else self.guard.threshold)
+
+    def finish(self, whole: WholeWeights, norm: float) -> None:
         """Moves Muon's weights along the directions that the graph has left."""
+        if self.guard is not None:
+            self.guard.observe(norm)
         muon = self._settings.muon
         for name in self.muon_names:
             index, spec = self.names.index(name), self._specs[name]

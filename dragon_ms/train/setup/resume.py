@@ -8,6 +8,7 @@ from dragon_ms.checkpoint import Checkpoint
 from dragon_ms.checkpoint.stored_model import model_of
 from dragon_ms.config import Architecture, Config
 from dragon_ms.config.loader.section import differences
+from dragon_ms.config.training.optimization import RunnerWrapper
 from dragon_ms.config.training.transfer import InitTransfer
 from dragon_ms.data import TrainingData
 from dragon_ms.errors import CheckpointError, ConfigError
@@ -69,6 +70,7 @@ def check_resume(checkpoint: Checkpoint, config: Config, data: TrainingData, tot
             f"{checkpoint.path} was saved by {checkpoint.world_size} ranks, and this job has {ranks}. "
             "Add --auto_trans_ckpt True to resume under the new layout."
         )
+    saved = {**saved, "runner_wrapper": RunnerWrapper().to_mapping() | saved["runner_wrapper"]}  # it may lack keys
     for section in (*_FREE_SECTIONS, "training"):
         for key, (before, after) in differences(saved[section], now[section]).items():
             logger.warning("%s.%s was %s, and is %s from here on", section, key, before, after)

@@ -23,10 +23,11 @@ def log_summary(job: Job, operators: Backend) -> None:
     lines = [
         *data.describe(total_steps, config.do_eval),
         f"Model: {parameter_count(settings):,} parameters; {settings.describe()}",
+        f"Context: {settings.horizon()}. {_trained_context(config)}",
         f"Device: {config.context.device_target}, {settings.compute_dtype}, {Layout.from_config(config).describe()}",
         *_accelerator(config.context),
-        "Operators: " + ", ".join(f"{name} ({form})" for name, form in operators.chosen.items()),
-        *_slower_forms(operators),
+        "Operators: " + ", ".join(f"{name} ({chosen})" for name, chosen in operators.chosen.items()),
+        *_slower_implementations(operators),
         f"Steps: {total_steps:,} of {rows:,} x {settings.seq_length:,} tokens, "
         f"{rows * settings.seq_length * flops / 1e9:,.2f} GFLOPs each",
         *_origin(config, start),
@@ -37,6 +38,13 @@ def log_summary(job: Job, operators: Backend) -> None:
         logger.info(line)
 
 
+def _trained_context(config: Config) -> str:
+    window, chunk = config.model_settings.seq_length, config.kernel_block_size
+    seen = config.stream_length if config.training.tbptt_persist_across_steps else window
+    gradient = f", and gradients reach {chunk:,}" if chunk < seen else ""
+    return f"In training it sees up to {seen:,} tokens back{gradient}"
+
+
 def _accelerator(context: ContextSettings) -> list[str]:
     if (device := device_of(context)) is None:
         return []
@@ -44,11 +52,14 @@ def _accelerator(context: ContextSettings) -> list[str]:
     return [f"Chip: {device}, with {device.free_bytes / 2**30:.1f} GiB free{limit}"]
 
 
-def _slower_forms(operators: Backend) -> list[str]:
+def _slower_implementations(operators: Backend) -> list[str]:
     names_by_reason = defaultdict(list)
     for name, reason in operators.declined.items():
         names_by_reason[reason].append(name)
-    return [f"The slower plain form runs {', '.join(names)}: {reason}" for reason, names in names_by_reason.items()]
+    return [
+        f"The slower plain implementation runs {', '.join(names)}: {reason}"
+        for reason, names in names_by_reason.items()
+    ]
 
 
 def _origin(config: Config, start: StartingPoint) -> list[str]:

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,7 @@ from dragon_ms.parallel import World
 from dragon_ms.parallel.placement import Placement
 from dragon_ms.train.optim.optimizer import LossScaler, set_slice
 from dragon_ms.train.optim.rates import Rates
+from dragon_ms.train.optim.spikes import NormHistory
 from dragon_ms.train.step.carried_state import CarriedState
 from dragon_ms.train.step.executors import TRAINING_COLUMNS, BatchSplit, Outputs, new_executor
 from dragon_ms.train.step.sink import DeviceQueue
@@ -85,11 +86,11 @@ class TrainStep:
         outputs = self._run({**batch, "loss_mask": weights, "dropout_keys": keys}, rates, total_weight)
         loss_sum, norm, density = self._add_up(outputs)
 
-        loss, skipped = loss_sum / (total_weight or 1), not math.isfinite(norm)
+        loss, skipped = loss_sum / (total_weight or 1), self._executor.optimizer.skips(norm)
         if not skipped:
-            self._executor.optimizer.finish(self._executor.whole)
+            self._executor.optimizer.finish(self._executor.whole, norm)
         self._updates += not skipped
-        self._scaler.update(skipped)
+        self._scaler.update(overflowed=not math.isfinite(norm))
         if not math.isfinite(loss):  # a spoilt state would spoil every later step
             self._state.clear()
         return StepResult(loss, norm, skipped, loss_scale, density)
@@ -176,7 +177,9 @@ class TrainStep:
 
     def counters(self) -> dict[str, Any]:
         """The rest of a checkpoint, as JSON."""
-        return {"updates": self._updates, "loss_scale": self._scaler.value, "clean_steps": self._scaler.clean_steps}
+        counters = {"updates": self._updates, "loss_scale": self._scaler.value, "clean_steps": self._scaler.clean_steps}
+        guard = self._executor.optimizer.guard
+        return counters if guard is None else {**counters, "zclip": asdict(guard.history)}
 
     def load_weights(self, read: Reader, with_moments: bool = False) -> None:
         for name, parameter, at in self._parameters(with_moments):
@@ -188,6 +191,8 @@ class TrainStep:
             self._state.restore(read)
         self._updates = counters["updates"]
         self._scaler.restore(counters["loss_scale"], counters["clean_steps"])
+        if (guard := self._executor.optimizer.guard) is not None:
+            guard.history = NormHistory(**counters.get("zclip", {}))
 
     def _parameters(self, with_moments: bool) -> Iterator[tuple[str, Parameter, Placement]]:
         """With their names in a checkpoint."""

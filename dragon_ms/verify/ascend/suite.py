@@ -1,5 +1,6 @@
 """The calls that `dragon selftest --target ascend` checks."""
 
+from dataclasses import replace
 from typing import Any
 
 from dragon_ms.ops.backends.ascend.calls import TWO_CHUNKS, Call
@@ -26,6 +27,8 @@ def simulated_calls(dtype: str) -> dict[str, Call]:
         "rope": Call(rope, 2, TWO_CHUNKS, carried=False),
         "rope-state": Call(rope, 2, TWO_CHUNKS),
         "rope-one-chunk": Call(rope, 2, 37, carried=False),
+        "gates": Call(replace(rope, log_decay=None), 2, TWO_CHUNKS, carried=False),
+        "gates-state": Call(LinearAttentionSpec(**small, rotation="rope", log_decay=None), 3, 150),
         "pope-state": Call(LinearAttentionSpec(**small, rotation="pope", log_decay=(-0.01, -20.0)), 3, 150),
         "alibi": Call(LinearAttentionSpec(**small, rotation="none", log_decay=(-1.0, -0.003)), 2, 270, carried=False),
         "decay-by-token": Call(DecayedAttentionSpec(**core, by_key=False), 3, 135),
@@ -42,6 +45,7 @@ def device_calls(dtype: str) -> dict[str, Call]:
         "encode": EncodeSpec(**layer),
         "gate-dropout": GateDecodeSpec(**layer, dropout=0.1),
         "rope": LinearAttentionSpec(**layer, rotation="rope", log_decay=(0.0,) * 4),
+        "gates": LinearAttentionSpec(**layer, rotation="rope", log_decay=None),
         "decay-by-token": DecayedAttentionSpec(heads=8, key_width=128, value_width=64, by_key=False, **typed),
         "decay-by-key": DecayedAttentionSpec(heads=4, key_width=1024, value_width=256, by_key=True, **typed),
         "scan": SelectiveScanSpec(channels=512, state_size=16, **typed),

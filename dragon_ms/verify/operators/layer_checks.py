@@ -35,12 +35,12 @@ class Encoding(nn.Cell):
 class Attending(Encoding):
     def __init__(self, backend: Backend, spec: LinearAttentionSpec, frequencies: Array) -> None:
         super().__init__(backend)
-        self.attend, self.frequencies = backend.build(spec), Tensor(frequencies)
+        self.attend, self.frequencies, self.gated = backend.build(spec), Tensor(frequencies), int(spec.gated)
 
     def construct(self, u: Tensor, encoder: Tensor, *rest: Tensor) -> Any:
-        carried = len(rest) > 3
-        x = self.encode(u, encoder)[0]
-        a, state = self.attend(x, u, self.frequencies, rest[0], rest[1], rest[2], rest[3] if carried else None)
+        carried, gates = len(rest) > 3 + self.gated, rest[-1] if self.gated else None
+        x, state = self.encode(u, encoder)[0], rest[3] if carried else None
+        a, state = self.attend(x, u, self.frequencies, rest[0], rest[1], rest[2], state, gates)
         return (a, state) if carried else a
 
 
@@ -97,7 +97,7 @@ class GateCheck(Check):
 
 @dataclass(frozen=True)
 class AttentionCheck(Check):
-    """Its arguments are u, encoder, positions, resets and lengths, and perhaps a first state."""
+    """Its arguments are u, encoder, positions, resets and lengths, and perhaps a first state and gates."""
 
     spec: LinearAttentionSpec
     frequencies: Array
@@ -105,22 +105,26 @@ class AttentionCheck(Check):
     @property
     def empty_state(self) -> tuple[Array, ...]:
         """What the reference is given in place of a state, and of its gradient, where the call has none."""
-        return () if len(self.arguments) > 5 else (np.zeros((ROWS, HEADS, self.spec.features, WIDTH)),)
+        return (
+            () if len(self.arguments) > 5 + self.spec.gated else (np.zeros((ROWS, HEADS, self.spec.features, WIDTH)),)
+        )
 
     def cell(self, backend: Backend) -> nn.Cell:
         return Attending(backend, self.spec, self.frequencies)
 
     def forward(self, *arguments: Array) -> Any:
         u, encoder, *rest = arguments
-        outputs = super().forward(ENCODE.forward(u, encoder), u, self.frequencies, *rest, *self.empty_state)
+        outputs = super().forward(
+            ENCODE.forward(u, encoder), u, self.frequencies, *rest[:3], *self.empty_state, *rest[3:]
+        )
         return outputs[0] if self.empty_state else outputs
 
     def backward(self, *arguments: Array) -> Any:
         u, encoder, *rest = arguments
         rest = [*rest[:3], *self.empty_state, *rest[3:], *self.empty_state]
-        d_x, d_u, d_state = super().backward(ENCODE.forward(u, encoder), u, self.frequencies, *rest)
+        d_x, d_u, *others = super().backward(ENCODE.forward(u, encoder), u, self.frequencies, *rest)
         d_u_through_x, d_encoder = ENCODE.backward(u, encoder, d_x)
-        return (d_u + d_u_through_x, d_encoder, d_state)[: 2 if self.empty_state else 3]
+        return d_u + d_u_through_x, d_encoder, *others[len(self.empty_state) :]
 
 
 class Updating(nn.Cell):
@@ -156,14 +160,16 @@ def checks() -> list[Check]:
     def encoding(length: int) -> tuple[Array, Array]:
         return normal(ROWS, length, WIDTH), normal(HEADS, WIDTH, NEURONS, std=WIDTH**-0.5)
 
-    def attention(name: str, rotation: Any, log_decay: tuple[float, ...], length: int, carried: bool) -> Check:
+    def attention(name: str, rotation: Any, log_decay: Any, length: int, carried: bool, gates: Any = None) -> Check:
         spec = LinearAttentionSpec(**SIZES, rotation=rotation, log_decay=log_decay)
         positions = (np.array([[0], [32_700], [2_000_000_000]]) + np.arange(length)).astype(np.int32)
         resets = ((rng.random((ROWS, length)) < 2 / length) & (np.arange(ROWS) > 0)[:, None]).astype(np.int32)
         lengths = np.array([length, length, length // 3], np.int32)
         state = (normal(ROWS, HEADS, spec.features, WIDTH),) if carried else ()
         frequencies = np.repeat(0.16 * 65536.0 ** -np.linspace(0, 1, NEURONS // 2), 2).astype(np.float32)
-        return AttentionCheck(name, spec, (*encoding(length), positions, resets, lengths, *state), frequencies)
+        # Each gate has one of these strengths, so that open and shut ones meet.
+        drawn = () if gates is None else (-rng.choice(np.float32(gates), (HEADS, ROWS, 2, length)),)
+        return AttentionCheck(name, spec, (*encoding(length), positions, resets, lengths, *state, *drawn), frequencies)
 
     def gate(name: str, shared_read: bool, rate: float) -> Check:
         spec = GateDecodeSpec(**SIZES, threshold=0.1, dropout=rate, shared_read=shared_read)
@@ -198,4 +204,6 @@ def checks() -> list[Check]:
         adamw("skipped update", np.full((5, 37), np.nan, np.float32), 0),
         SumCheck("several pieces", SumOfSquaresSpec(), (normal(3, 101, 67),)),
         PackCheck("there and back", PackSpec(), (encoding(70)[0], normal(HEADS, ROWS, 70, NEURONS))),
+        attention("gates, several chunks", "rope", None, 301, carried=False, gates=[0, 0.003, 0.02, 0.1]),
+        attention("gates open and shut, carried state", "rope", None, 301, carried=True, gates=[0] * 60 + [1, 1e4]),
     ]

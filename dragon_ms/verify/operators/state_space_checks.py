@@ -127,6 +127,7 @@ SPECS: dict[str, OperatorSpec] = {
     "Mamba-2 and 3": StateSpaceDualSpec(heads=4, groups=2, head_width=21, state_size=6),
     "Mamba-1": SelectiveScanSpec(channels=21, state_size=5),
     "convolution": CausalConvSpec(widths=(21, 3, 3), taps=4),
+    "linear convolution": CausalConvSpec(widths=(21,), taps=3, linear=True),
     "rotation": RunningRotationSpec(state_size=7, angles=3),
     "gate": GatedNormSpec(),
     "norm, gate": GatedNormSpec(norm="before"),

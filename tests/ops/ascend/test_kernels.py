@@ -9,13 +9,14 @@ from tests.tiers import slow, sweep
 
 pytest.importorskip("ascendnpuir", reason=compiler_missing())
 
-from dragon_ms.ops.backends.ascend.calls import Call
+from dragon_ms.ops.backends.ascend.calls import Call, worst_error
 from dragon_ms.ops.backends.ascend.runner import COMPUTE_TYPES
 from dragon_ms.ops.bdh.gate_decode import GateDecodeSpec
 from dragon_ms.ops.bdh.linear_attention import LinearAttentionSpec
 from dragon_ms.ops.ssm.decayed_attention import DecayedAttentionSpec
 from dragon_ms.ops.ssm.selective_scan import SelectiveScanSpec
 from dragon_ms.verify.ascend import checks, suite
+from dragon_ms.verify.ascend.interpreter import Interpreter
 
 SUITE = suite.simulated_calls("bfloat16")
 CORE = {"heads": 1, "key_width": 21, "value_width": 19}
@@ -24,6 +25,9 @@ QUICK = {
     "gate": SUITE["gate-dropout"],
     "attention": Call(
         LinearAttentionSpec(heads=1, width=21, neurons=70, rotation="rope", log_decay=(-0.01,)), rows=2, length=135
+    ),
+    "gated attention": Call(
+        LinearAttentionSpec(heads=2, width=21, neurons=70, rotation="rope", log_decay=None), 2, 135
     ),
     "decay by token": Call(DecayedAttentionSpec(**CORE, by_key=False, compute_dtype="float16"), 2, 70),
     "decay by key": Call(DecayedAttentionSpec(**CORE, by_key=True), 2, 70),
@@ -38,7 +42,7 @@ def assert_passes(call):
 
 
 @pytest.mark.parametrize(
-    "name", ["encode", "attention", "scan", *map(slow, ["gate", "decay by token", "decay by key"])]
+    "name", ["encode", "attention", "gated attention", "scan", *map(slow, ["gate", "decay by token", "decay by key"])]
 )
 def test_each_operator_in_one_type(name):
     assert_passes(QUICK[name])
@@ -46,7 +50,7 @@ def test_each_operator_in_one_type(name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", sweep(COMPUTE_TYPES, "bfloat16"))
-@pytest.mark.parametrize("name", sweep(SUITE, "rope-state"))
+@pytest.mark.parametrize("name", sweep(SUITE, "gates"))
 def test_every_kernel_in_every_type(name, dtype):
     assert_passes(suite.simulated_calls(dtype)[name])
 
@@ -56,6 +60,14 @@ def test_every_kernel_in_every_type(name, dtype):
 @pytest.mark.parametrize("name", sweep(QUICK, "attention"))
 def test_one_token_and_whole_chunks(name, length):
     assert_passes(dataclasses.replace(QUICK[name], length=length))
+
+
+@pytest.mark.parametrize(("forget", "write"), [(0, 0), (-1e4, 0), (0, -1e4), (-1e4, -1e4)])
+def test_gates_fully_open_and_fully_shut(forget, write):
+    case = dataclasses.replace(QUICK["gated attention"], length=70).case()
+    case.inputs["gates"][...] = [[forget], [write]]
+    error, name = worst_error(case.run(Interpreter()), case.expected)
+    assert error <= checks.TOLERANCES["float32"], name
 
 
 def test_no_kernel_of_the_gate_is_given_room_for_g_or_y():

@@ -13,7 +13,9 @@ from dragon_ms.ops.bdh.linear_attention import LinearAttentionSpec
 
 @LinearAttention.built_by
 class LinearAttentionCell(nn.Cell):
-    def __init__(self, settings: BDHSettings, weights: Mapping[str, Parameter], backend: Backend) -> None:
+    def __init__(
+        self, settings: BDHSettings, weights: Mapping[str, Parameter], backend: Backend, gated: bool = False
+    ) -> None:
         super().__init__()
         self.attend = backend.build(
             LinearAttentionSpec(
@@ -21,7 +23,7 @@ class LinearAttentionCell(nn.Cell):
                 width=settings.n_embd,
                 neurons=settings.latent_per_head,
                 rotation="none" if settings.rotary_embedding == "alibi" else settings.rotary_embedding,
-                log_decay=LinearAttention().log_decay(settings),
+                log_decay=None if gated else LinearAttention().fixed_log_decay(settings),
                 one_chunk=settings.sequence_kernel.executor == "dense_score_short_context",
                 compute_dtype=settings.compute_dtype,
             )
@@ -29,9 +31,12 @@ class LinearAttentionCell(nn.Cell):
         self.frequencies = weights.get("rope_frequencies", ops.zeros(settings.latent_per_head, ms.float32))
         self.own_neurons = FirstNeurons("n", settings.latent_per_head)
 
+    def gates(self, u: Tensor) -> Tensor | None:
+        return None
+
     def construct(
         self, x: Tensor, u: Tensor, state: LayerState | None, positions: Tensor, resets: Tensor, lengths: Tensor
     ) -> tuple[Tensor, LayerState | None]:
-        frequencies = self.own_neurons(self.frequencies)
-        a, rho = self.attend(x, u, frequencies, positions, resets, lengths, None if state is None else state[0])
+        frequencies, rho = self.own_neurons(self.frequencies), None if state is None else state[0]
+        a, rho = self.attend(x, u, frequencies, positions, resets, lengths, rho, self.gates(u))
         return a, None if state is None else (rho,)

@@ -22,7 +22,7 @@ class ClockedLayer(WindowedLayer):
         clock = settings.clocked_slow_memory
         super().__init__(block, clock.state(settings, settings.views(index)), clock.chunk_tokens, settings.fast_steps)
         self.scale, self.prepend = clock.residual_scale, joining("b__", 1, 2)
-        self.forget = nn.CellList([_RowScale(spec.axes) for spec in settings.memory_state(index)])
+        self.forget = nn.CellList([_RowScale(spec.axes) for spec in settings.block_state(index)])
 
     def at_closers(self, closer: Tensor, values: Tensor) -> Tensor:
         """[B, K, 1]: the integers `values` [B, T] at each window's closing token."""

@@ -19,6 +19,49 @@ DRAGON_OPERATOR(step_norm) {
   StepNorm(call, width)(u, rows);
 }
 
+// Moves the window on by u, and gives its convolution.
+DRAGON_OPERATOR(step_convolve) {
+  Dim rows, width, taps;
+  const float* u = call.take("u", {rows, width});
+  const float *weight = call.take("weight", {width, taps}), *bias = call.take("bias", {width});
+  float *windows = call.take("window", {rows, width, taps}), *z = call.take("z", {rows, width});
+  require(taps > 0, "the window must not be empty");
+  for (Index i = 0; i < rows * width; ++i) {
+    float *window = windows + i * taps, sum = bias[i % width];
+    for (Index tap = 0; tap < taps; ++tap) {
+      window[tap] = tap + 1 < taps ? window[tap + 1] : u[i];
+      sum += window[tap] * weight[i % width * taps + tap];
+    }
+    z[i] = sum;
+  }
+}
+
+static float log_sigmoid(float logit) { return std::min(logit, 0.f) - std::log1p(std::exp(-std::abs(logit))); }
+
+// gates = log sigmoid(u weight + bias) + fixed. An infinite bias holds a gate open.
+DRAGON_OPERATOR(step_gates) {
+  Dim rows, width, heads;
+  const float *u = call.take("u", {rows, width}), *weight = call.take("weight", {heads, 2, width});
+  const float *bias = call.take("bias", {heads, 2}), *fixed = call.take("log_decay", {heads});
+  float* gates = call.take("gates", {rows, heads, 2});
+  for (Index b = 0; b < rows; ++b) {
+    for (Index i = 0; i < 2 * heads; ++i) {
+      *gates++ = log_sigmoid(dot(u + b * width, weight + i * width, width) + bias[i]) + fixed[i / 2];
+    }
+  }
+}
+
+// Moves the merged prediction towards u, by the share sigmoid(u weight + bias).
+DRAGON_OPERATOR(step_merge) {
+  Dim rows, width;
+  const float *u = call.take("u", {rows, width}), *weight = call.take("weight", {width}), *bias = call.take("bias", {1});
+  float* merged = call.take("merged", {rows, width});
+  for (Index b = 0; b < rows; ++b, u += width, merged += width) {
+    const float share = std::exp(log_sigmoid(dot(u, weight, width) + *bias));
+    for (Index d = 0; d < width; ++d) merged[d] = (1 - share) * merged[d] + share * u[d];
+  }
+}
+
 DRAGON_OPERATOR(step_logits) {
   Dim rows, width, vocabulary;
   float* u = call.take("u", {rows, width});

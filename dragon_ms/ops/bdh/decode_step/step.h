@@ -112,16 +112,17 @@ class StepNorm {
   Index width_;
 };
 
-// Takes from the call all but the three matrices. u and the state change in place.
+// Takes from the call all but the three matrices. u and the state change in place. z is what the encoder reads.
 class LayerStep {
  public:
   Dim rows, width, heads, neurons;
 
   explicit LayerStep(Call& call) : u_(call.take("u", {rows, width})), norm_(call, width) {
+    z_ = call.take("z", {rows, width});
     const float* thresholds = call.take("thresholds", {2});
     x_threshold_ = thresholds[0], gate_threshold_ = thresholds[1];
     frequencies_ = call.take("frequencies", {neurons});
-    log_decay_ = call.take("log_decay", {heads});
+    gates_ = call.take("gates", {rows, heads, 2});
     require(heads > 0, "there must be at least one head");
     rotation_ = take_rotation(call, neurons);
     positions_ = call.take<int32_t>("positions", {rows});
@@ -163,7 +164,7 @@ class LayerStep {
       for (Index n = 0; n < group.count; ++n) values[n] = relu(values[n] - threshold);
     };
 
-    encoder.prepare(scratch, std::copy_n(u_, size, sums) - size, rows, width);
+    encoder.prepare(scratch, std::copy_n(z_, size, sums) - size, rows, width);
     if (encoder.rounds_output()) {
       each_group([&](const Group& group, float*) { fire(encoder, x_threshold_, group, group.b, group.values); });
       encoder.round_output(activity, heads * neurons);
@@ -214,6 +215,9 @@ class LayerStep {
 
   Index features() const { return neurons * Rotator::tiles_per_group(rotation_); }
 
+  // A write is divided by it, so it stops at 1e-12, of which a float32 sum keeps no trace.
+  float log_forget(Index sequence) const { return std::max(gates_[2 * sequence], -27.6f); }
+
   // Writes the group's q, and returns its length.
   Index rotate(const Group& group, float* q) const {
     const float* x = group.values;
@@ -238,16 +242,16 @@ class LayerStep {
     return group.count;
   }
 
-  // read += q rho, and rho += outer(q, u), in one pass over the rows where q is not zero.
+  // read += q rho, and rho += outer(q, u) write / forget, in one pass over the rows where q is not zero.
   void recall(const Group& group, float* __restrict read) const {
     float q[2 * kSide];
     const Index count = rotate(group, q), sequence = group.b * heads + group.h, size = width;
     float* first = state_ + (sequence * features() + group.neuron * Rotator::tiles_per_group(rotation_)) * size;
-    const float scale = state_scales_[sequence];
+    const float scale = state_scales_[sequence], gain = std::exp(gates_[2 * sequence + 1] - log_forget(sequence));
     const float* __restrict u = u_ + group.b * size;
     for_each_active(q, count, [&](Index n) { prefetch(first + n * size, size * sizeof(float)); }, [&](Index n) {
       float* __restrict row = first + n * size;
-      const float reading = q[n] * scale, writing = q[n] / scale;
+      const float reading = q[n] * scale, writing = q[n] * gain / scale;
       for (Index d = 0; d < size; ++d) read[d] += reading * row[d], row[d] += writing * u[d];
     });
   }
@@ -258,7 +262,7 @@ class LayerStep {
     constexpr float kSmallestScale = 1e-18f;
     for (Index sequence = 0; sequence < rows * heads; ++sequence) {
       float& scale = state_scales_[sequence];
-      scale *= std::exp(log_decay_[sequence % heads]);
+      scale *= std::exp(log_forget(sequence));
       if (scale >= kSmallestScale) continue;
       float* state = state_ + sequence * features() * width;
       parallel_ranges(features() * width, 1 << 16, [&, factor = scale](Index begin, Index end) {
@@ -271,7 +275,7 @@ class LayerStep {
   float* u_;
   StepNorm norm_;
   float x_threshold_, gate_threshold_;
-  const float *frequencies_, *log_decay_;
+  const float *z_, *frequencies_, *gates_;
   RotationKind rotation_;
   const int32_t* positions_;
   float *state_, *state_scales_;

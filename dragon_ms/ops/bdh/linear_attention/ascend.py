@@ -7,7 +7,6 @@ from dragon_ms.ops.backends.ascend.backend import Kernels, Shape, TritonImplemen
 from dragon_ms.ops.bdh.linear_attention import LinearAttentionSpec
 from dragon_ms.ops.core.implementation import JoinParts, no_gradients, parts_held
 
-INPUT_AXES = ("hbtn", "btd", "n", "bt", "bt", "b", "h")
 OUTPUT_AXES, STATE_AXES = "phbtd", "bhnd"
 
 
@@ -17,18 +16,20 @@ class TritonLinearAttention(TritonImplementation):
     def __init__(self, spec: LinearAttentionSpec) -> None:
         spec = spec.core
         super().__init__(spec)
-        self.log_decay, self.join = Tensor(spec.log_decay, ms.float32), JoinParts(OUTPUT_AXES)
+        self.gated, self.join = spec.gated, JoinParts(OUTPUT_AXES)
+        self.log_decay = None if spec.gated else Tensor(spec.log_decay, ms.float32)
+        inputs, a = ("hbtn", "btd", "n", "bt", "bt", "b", "hb__" if spec.gated else "h"), "f" if spec.gated else "-"
         self.forward_kernels = Kernels(spec, "forward", "ccfiii-f")
-        self.backward_kernels = Kernels(spec, "backward", "ccfiii-ff-")
-        self.attend = fused(self.launch, self.gradient, self.shape, self.one_float, INPUT_AXES, [OUTPUT_AXES])
+        self.backward_kernels = Kernels(spec, "backward", "ccfiii-ff-" + a)
+        self.attend = fused(self.launch, self.gradient, self.shape, self.one_float, inputs, [OUTPUT_AXES])
         self.forward_carrying = Kernels(spec, "forward", "ccfiiiff")
-        self.backward_carrying = Kernels(spec, "backward", "ccfiiiffff")
+        self.backward_carrying = Kernels(spec, "backward", "ccfiiiffff" + a)
         self.attend_carrying = fused(
             self.launch_carrying,
             self.gradient_carrying,
             self.shapes,
             self.two_floats,
-            (*INPUT_AXES, STATE_AXES),
+            (*inputs, STATE_AXES),
             (OUTPUT_AXES, STATE_AXES),
         )
 
@@ -51,8 +52,12 @@ class TritonLinearAttention(TritonImplementation):
         self, x: Tensor, u: Tensor, rates: Tensor, positions: Tensor, resets: Tensor, lengths: Tensor, decay: Tensor,
         out: Tensor, d_out: Tensor,
     ) -> Any:  # fmt: skip
-        fixed = (rates, positions, resets, lengths, decay)
-        return like(self.backward_kernels(x, u, *fixed, d_out), (x, u)) + no_gradients(*fixed)
+        fixed = (rates, positions, resets, lengths)
+        if self.gated:
+            d_x, d_u, d_decay = self.backward_kernels(x, u, *fixed, decay, d_out, out)
+        else:
+            d_x, d_u, d_decay = self.backward_kernels(x, u, *fixed, decay, d_out) + no_gradients(decay)
+        return (*like((d_x, d_u), (x, u)), *no_gradients(*fixed), d_decay)
 
     def launch_carrying(
         self, x: Tensor, u: Tensor, rates: Tensor, positions: Tensor, resets: Tensor, lengths: Tensor, decay: Tensor,
@@ -65,8 +70,12 @@ class TritonLinearAttention(TritonImplementation):
         state: Tensor, out: Any, d_out: Any,
     ) -> Any:  # fmt: skip
         fixed = (rates, positions, resets, lengths)
-        d_x, d_u, d_state = self.backward_carrying(x, u, *fixed, state, decay, d_out[0], d_out[1])
-        return (*like((d_x, d_u), (x, u)), *no_gradients(*fixed, decay), d_state)
+        operands = (x, u, *fixed, state, decay, d_out[0], d_out[1])
+        if self.gated:
+            d_x, d_u, d_state, d_decay = self.backward_carrying(*operands, out[0])
+        else:
+            d_x, d_u, d_state, d_decay = self.backward_carrying(*operands) + no_gradients(decay)
+        return (*like((d_x, d_u), (x, u)), *no_gradients(*fixed), d_decay, d_state)
 
     def construct(
         self,
@@ -77,10 +86,11 @@ class TritonLinearAttention(TritonImplementation):
         resets: Tensor,
         lengths: Tensor,
         state: Tensor | None,
+        gates: Tensor | None = None,
     ) -> tuple[Tensor, Tensor | None]:
         if self.declines_call(x.shape[1], x.shape[2], state is not None):
-            return self.plain(x, u, frequencies, positions, resets, lengths, state)
-        inputs = (x, u, frequencies, positions, resets, lengths, self.log_decay)
+            return self.plain(x, u, frequencies, positions, resets, lengths, state, gates)
+        inputs = (x, u, frequencies, positions, resets, lengths, self.log_decay if gates is None else gates)
         if state is None:
             return self.join(self.attend(*inputs)), None
         parts, state = self.attend_carrying(*inputs, state)

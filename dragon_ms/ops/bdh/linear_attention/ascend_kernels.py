@@ -10,6 +10,7 @@ from dragon_ms.ops.backends.ascend.chunked.links import Links, link, weighed
 from dragon_ms.ops.backends.ascend.runner import Array, Runner
 from dragon_ms.ops.backends.ascend.tiles import summed
 from dragon_ms.ops.bdh.linear_attention import LinearAttentionSpec
+from dragon_ms.ops.bdh.linear_attention.ascend_gates import gate_gradients
 from dragon_ms.ops.bdh.linear_attention.ascend_rotation import rotated
 
 
@@ -34,7 +35,7 @@ def forward(
     state: Array | None,
     log_decay: Array,
 ) -> tuple[Array, Array | None]:
-    """a [1, H, B, T, D] and the last state, both in float32. `log_decay` [H] is the spec's, for the heads at hand."""
+    """a [1, H, B, T, D] and the last state, both in float32. `log_decay` is [H], for the heads at hand, or gates."""
     q = rotated(run, spec.rotation, x, frequencies, positions)
     chunks, links, written = _prepare(run, q, u, log_decay, resets, lengths, state)
     borders, last = chunks.states(q, written, links.across, state)
@@ -54,8 +55,9 @@ def backward(
     log_decay: Array,
     d_a: Array,
     d_last: Array | None,
-) -> tuple[Array, Array, Array | None]:
-    """The gradients of x, u and the first state."""
+    a: Array | None = None,
+) -> tuple[Array, Array, Array | None, Array | None]:
+    """The gradients of x, u, the first state and the gates. Only the last needs the forward pass's a."""
     q = rotated(run, spec.rotation, x, frequencies, positions)
     chunks, links, written = _prepare(run, q, u, log_decay, resets, lengths, state)
     d_a = summed(run, d_a, (*x.shape[:3], u.shape[2]), chunks.dtype)
@@ -65,17 +67,25 @@ def backward(
     d_u = chunks.read(chunks.scores(q, q, links), d_a, q, d_borders, links.write, reverse=True)
     d_q = chunks.key_gradients(chunks.scores(d_a, u, links), (q, d_read, borders), (q, written, d_borders))
     del q, borders, d_borders  # as large as x, and the last kernel needs room
-    return rotated(run, spec.rotation, x, frequencies, positions, d_q), summed(run, d_u, u.shape, chunks.dtype), d_state
+    d_x = rotated(run, spec.rotation, x, frequencies, positions, d_q)
+    d_gates = gate_gradients(run, u, d_u, a, d_a, state, d_state, log_decay, lengths) if spec.gated else None
+    return d_x, summed(run, d_u, u.shape, chunks.dtype), d_state, d_gates
 
 
-class _StatelessCase(Case):
-    """The reference always takes a state, so it gets an empty one."""
+class _AttentionCase(Case):
+    def run(self, runner: Runner) -> dict[str, Array]:
+        inputs = (runner, self.spec, *self.inputs.values(), *self.constants)
+        outputs = forward(*inputs)
+        return self.named(outputs, backward(*inputs, *self.slopes.values(), outputs[0]))
 
     def reference(self, inputs: list[Array], slopes: list[Array]) -> dict[str, Array]:
-        spec = self.spec
-        inputs[-1] = slopes[-1] = np.zeros((len(inputs[1]), spec.heads, spec.features, spec.width))
-        (a, _), (d_x, d_u, _) = spec.forward(*inputs), spec.backward(*inputs, *slopes)
-        return self.named((a, None), (d_x, d_u, None))
+        """It always takes a state, so it may get an empty one."""
+        spec, place = self.spec, list(self.inputs).index("state")
+        if is_stateless := inputs[place] is None:
+            inputs[place] = slopes[-1] = np.zeros((len(inputs[1]), spec.heads, spec.features, spec.width))
+        (a, last), (d_x, d_u, d_state, *d_gates) = spec.forward(*inputs), spec.backward(*inputs, *slopes)
+        last, d_state = (None, None) if is_stateless else (last, d_state)
+        return self.named((a, last), (d_x, d_u, d_state, d_gates[0] if d_gates else None))
 
 
 def case(spec: LinearAttentionSpec, values: Values, rows: int, length: int, carried: bool) -> Case:
@@ -94,5 +104,10 @@ def case(spec: LinearAttentionSpec, values: Values, rows: int, length: int, carr
         "state": state,
     }
     slopes = {"a": values.normal(heads, rows, length, width, scale=0.25, dtype="float32"), "state": d_state}
+    differentiable = "x", "u", "state", "gates"
+    if spec.gated:
+        return _AttentionCase(
+            spec, inputs | {"gates": values.log_decays(heads, rows, 2, length)}, slopes, differentiable
+        )
     log_decay = values.make((heads,), "float32", lambda _: spec.log_decay)
-    return (Case if carried else _StatelessCase)(spec, inputs, slopes, ("x", "u", "state"), (log_decay,))
+    return _AttentionCase(spec, inputs, slopes, differentiable, (log_decay,))

@@ -11,11 +11,13 @@ class Backward {
  public:
   Backward(Call& call, bool carried)
       : p_(call, scratch_, carried),
+        a_(p_.take_reads(call, "a")),
         scores_(p_.take_scores(call)),
         d_a_(p_.take_reads(call, "d_a")),
         d_last_state_(carried ? p_.take_state(call, "d_last_state") : nullptr),
         d_u_(p_.take_tokens(call, "d_u")),
         d_x_(p_.take_packed(call, "d_x"), p_.neurons),
+        d_decay_(p_.take_decay(call, "d_log_decay")),
         d_first_state_(carried ? p_.take_state(call, "d_state") : nullptr),
         slices_(p_.sequences(), p_.neurons),
         d_scores_(scratch_.take(p_.sequences() * p_.blocks() * p_.chunk_blocks * kTileSize)),
@@ -28,6 +30,11 @@ class Backward {
     sweep(p_.sequences(), slices_, p_.groups_at_once(),
           [&](Index task, Index sequence, Span groups, bool first) { over_neurons(task, sequence, groups, first); });
     parallel_for(p_.rows * p_.blocks(), [&](Index i) { finish_block(i / p_.blocks(), i % p_.blocks()); });
+    if (p_.gated) {
+      parallel_for(p_.sequences(), [&](Index sequence) { forget_gradients(sequence); });
+    } else {
+      std::fill_n(d_decay_, Index(p_.heads), 0);  // it is fixed
+    }
   }
 
  private:
@@ -124,31 +131,63 @@ class Backward {
     }
   }
 
-  // The gradient of u, from every head's scores and writes.
-  void finish_block(Index b, Index early) const {
-    const Index end = p_.chunk_around(early).end, tokens = extent(p_.length, early);
-    float* d_u = d_u_ + p_.token_offset(b, early);
-    std::fill_n(d_u, tokens * p_.width, 0);
+  // The gradient of u, from every head's scores and writes, and that of each head's write gate.
+  void finish_block(Index b, Index block) const {
+    const Index tokens = extent(p_.length, block), size = tokens * p_.width;
+    float* d_u = d_u_ + p_.token_offset(b, block);
+    std::fill_n(d_u, size, 0);
     for (Index sequence = b; sequence < p_.sequences(); sequence += p_.rows) {
-      for (Index late = early; late < end; ++late) {
-        gemm(tokens, p_.width, extent(p_.length, late), {scores_ + p_.score_offset(sequence, early, late), kSide},
-             d_a_ + p_.token_offset(sequence, late), p_.width, d_u, p_.width, Into::kAdd);
+      Scratch scratch;
+      float* d_values = p_.gated ? scratch.zeros(size) : d_u;
+      add_value_gradients(sequence, block, d_values);
+      if (!p_.gated) continue;
+      float* d_write = d_decay_ + (2 * sequence + 1) * p_.length + block * kSide;
+      for (Index t = 0; t < tokens; ++t) {
+        d_write[t] = dot(d_values + t * p_.width, p_.u_block(sequence, block) + t * p_.width, p_.width);
       }
-      if (!writes_state(early / p_.chunk_blocks)) continue;
-      float factors[kSide];
-      p_.links(sequence).writes(early, end * kSide, factors);
-      for (Index slice = 0; slice < slices_.count(); ++slice) {
-        d_written_.open(sequence * slices_.count() + slice, early, false).add_to_rows(d_u, tokens, factors);
-      }
+      add_scaled(d_u, d_values, size);
+    }
+  }
+
+  void add_value_gradients(Index sequence, Index early, float* d_values) const {
+    const Index end = p_.chunk_around(early).end, tokens = extent(p_.length, early);
+    for (Index late = early; late < end; ++late) {
+      gemm(tokens, p_.width, extent(p_.length, late), {scores_ + p_.score_offset(sequence, early, late), kSide},
+           d_a_ + p_.token_offset(sequence, late), p_.width, d_values, p_.width, Into::kAdd);
+    }
+    if (!writes_state(early / p_.chunk_blocks)) return;
+    float factors[kSide];
+    p_.links(sequence).writes(early, end * kSide, factors);
+    for (Index slice = 0; slice < slices_.count(); ++slice) {
+      d_written_.open(sequence * slices_.count() + slice, early, false).add_to_rows(d_values, tokens, factors);
+    }
+  }
+
+  // A forget gate acts on the paths that pass it: all that began in the first state or at an earlier write, less those
+  // that have ended at a read.
+  void forget_gradients(Index sequence) const {
+    const float* forget = p_.log_decay + 2 * sequence * p_.length;
+    float *d_forget = d_decay_ + 2 * sequence * p_.length, *d_write = d_forget + p_.length;
+    const Index b = sequence % p_.rows, state = (b * p_.heads + sequence / p_.rows) * p_.features();
+    double passing = 0;
+    for (Index row = state; p_.first_state && row < state + p_.features(); ++row) {
+      passing += dot(p_.first_state + row * p_.width, d_first_state_ + row * p_.width, p_.width);
+    }
+    for (Index t = 0; t < p_.length; ++t) {
+      const Index token = (sequence * p_.length + t) * p_.width;
+      passing -= dot(a_ + token, d_a_ + token, p_.width);
+      if (forget[t] < kLeastExponent) passing = 0;  // no path passes, so all that is left is rounding
+      d_forget[t] = t < p_.lengths[b] ? passing : 0;
+      passing += d_write[t];
     }
   }
 
   Scratch scratch_;
   Attention p_;
-  const float *scores_, *d_a_, *d_last_state_;
+  const float *a_, *scores_, *d_a_, *d_last_state_;
   float* d_u_;
   Packed d_x_;
-  float* d_first_state_;
+  float *d_decay_, *d_first_state_;
   Slices slices_;
   float* d_scores_;
   Panels written_;

@@ -5,6 +5,8 @@ import numpy as np
 from mindspore import Tensor, nn, ops
 
 from dragon_ms.ops.core.axes import over
+from dragon_ms.ops.core.linear_scan import FORGET, LogDecays
+from dragon_ms.ops.core.sequence import Span, TokenFlags
 
 ROWS, HEADS = "_b___", "hb___"
 
@@ -67,3 +69,41 @@ class ChunkLinks(nn.Cell):
         not_later = Tensor(np.tri(chunks + 1).reshape(1, 1, chunks + 1, chunks + 1, 1), ms.float32)
         across = self.mask(decay, self.order(same, not_later))
         return within, write, read, across.reshape(across.shape[:4])
+
+
+@ops.constexpr
+def _from_diagonal(size: int) -> Tensor:
+    return Tensor(np.tri(size), ms.float32)
+
+
+class GatedLinks(nn.Cell):
+    """The same four sets from gates by token. Each exponent is a sum, so a shut gate costs the others no precision."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        tokens, flags = "hb__", "_b__"
+        self.flags, self.sums = TokenFlags(), LogDecays("hb_")
+        self.pick, self.fit_totals = Span(tokens, 2), Span(tokens, 2)
+        self.scale, self.shift = over(ops.Mul(), flags, ""), over(ops.Sub(), flags, "")
+        self.mask, self.hide = over(ops.Mul(), tokens, flags), over(ops.Add(), tokens, flags)
+        self.add, self.exp = over(ops.Add(), tokens, tokens), over(ops.Exp(), tokens)
+        self.add_writes, self.hide_reads = over(ops.Add(), HEADS, HEADS), over(ops.Add(), HEADS, ROWS)
+        self.exp_pairs, self.keep_lower = over(ops.Exp(), HEADS), over(ops.Mul(), tokens, "__")
+        self.sum_before = over(ops.CumSum(exclusive=True), tokens)
+
+    def construct(self, gates: Tensor, resets: Tensor, lengths: Tensor, chunks: int) -> tuple[Tensor, ...]:
+        heads, rows, _, length = gates.shape
+        shape = (heads, rows, chunks, length // chunks)
+        real, starts = self.flags(resets, lengths)
+        real, cleared = real.reshape((1, *shape[1:])), self.scale(starts.reshape((1, *shape[1:])), -FORGET)
+        forget = self.hide(self.mask(self.pick(gates, 0, 1).reshape(shape), real), cleared)
+        write = self.hide(self.pick(gates, 1, 2).reshape(shape), self.scale(self.shift(real, 1.0), FORGET))
+        between, before, after, total = self.sums(forget)
+        within = self.add_writes(between, write.reshape(heads, rows, chunks, 1, -1))
+        lower, totals = _from_diagonal(chunks + 1), self.fit_totals(total.reshape((*total.shape, 1)), 0, chunks + 1)
+        return (
+            self.exp_pairs(self.hide_reads(within, cleared.reshape((*cleared.shape, 1)))),
+            self.exp(self.add(after, write)).reshape((*shape, 1)),
+            self.exp(self.hide(before, cleared)).reshape((*shape, 1)),
+            self.keep_lower(self.exp(self.sum_before(self.keep_lower(totals, lower), 2)), lower),
+        )

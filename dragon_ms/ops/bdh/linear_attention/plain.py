@@ -4,7 +4,7 @@ import mindspore as ms
 from mindspore import Tensor, ops
 
 from dragon_ms.ops.bdh.linear_attention import LinearAttentionSpec
-from dragon_ms.ops.bdh.linear_attention.links import ChunkLinks
+from dragon_ms.ops.bdh.linear_attention.links import ChunkLinks, GatedLinks
 from dragon_ms.ops.bdh.linear_attention.rotation import Pope, Rope
 from dragon_ms.ops.core.axes import over
 from dragon_ms.ops.core.implementation import Implementation
@@ -21,7 +21,8 @@ class PlainLinearAttention(Implementation):
         super().__init__(spec)
         self.one_chunk, self.widen = spec.one_chunk, ToFloat32()
         self.rotate = Pope() if spec.rotation == "pope" else Rope(spec.neurons) if spec.rotation == "rope" else None
-        self.links = ChunkLinks(spec.log_decay)
+        self.links = GatedLinks() if spec.log_decay is None else ChunkLinks(spec.log_decay)
+        self.fit_gates = Span("hb__", 3)
         self.fit_keys, self.fit_values, self.fit_resets = Span("hb_n", 2), Span("b_d", 1), Span("b_", 1)
         self.ones = ops.ones((spec.heads, 1, 1, 1, 1), ms.float32)
         self.spread = over(ops.Mul(), "_b__d", "h____")
@@ -58,6 +59,7 @@ class PlainLinearAttention(Implementation):
         resets: Tensor,
         lengths: Tensor,
         state: Tensor | None,
+        gates: Tensor | None = None,
     ) -> tuple[Tensor, Tensor | None]:
         x = self.widen(x)
         q = self.rotate(x, frequencies, positions) if self.rotate is not None else x
@@ -68,9 +70,12 @@ class PlainLinearAttention(Implementation):
         padded = chunks * size
         q = self.fit_keys(q, 0, padded).reshape(heads, rows, chunks, size, features)
         v = self.spread(self.fit_values(u, 0, padded).reshape(1, rows, chunks, size, width), self.ones)
-        links = self.links(self.fit_resets(resets, 0, padded), lengths, chunks)
-        # One by one: the partitioner gathers the whole of a tensor that is hidden in a tuple.
-        within, write, read, across = [ops.stop_gradient(link) for link in links]
+        resets = self.fit_resets(resets, 0, padded)
+        if gates is None:
+            # One by one: the partitioner gathers the whole of a tensor that is hidden in a tuple.
+            within, write, read, across = [ops.stop_gradient(link) for link in self.links(resets, lengths, chunks)]
+        else:
+            within, write, read, across = self.links(self.fit_gates(gates, 0, padded), resets, lengths, chunks)
 
         a = self.mix(self.mask(self.scores(q, q), within), v)
         if state is not None or chunks > 1:

@@ -22,12 +22,15 @@ struct Attention {
   float* first_state = nullptr;
   RotationKind rotation;
   int32_t* documents;
+  bool gated;  // whether `log_decay` holds gates by token
+  Marks reads, writes;
 
   Attention(Call& call, Scratch& scratch, bool carried) {
     u = take_tokens(call, "u");
     packed_x = take_packed(call, "x");
     frequencies = call.take("frequencies", {neurons});
-    log_decay = call.take("log_decay", {heads});
+    gated = call.next_rank() > 1;
+    log_decay = take_decay(call, "log_decay");
     rotation = take_rotation(call, neurons);
     positions = call.take<int32_t>("positions", {rows, length});
     const int32_t* resets = call.take<int32_t>("resets", {rows, length});
@@ -39,8 +42,20 @@ struct Attention {
       require(lengths[b] >= 0 && lengths[b] <= length, "lengths must lie between 0 and the number of tokens");
       Links::count_documents(resets + b * length, lengths[b], blocks() * kSide, documents + b * blocks() * kSide);
     }
+    if (!gated) return;
+    const Index count = sequences() * mark_count();
+    reads = {scratch.take<int32_t>(count), scratch.take(count)};
+    writes = {scratch.take<int32_t>(count), scratch.take(count)};
+    parallel_for(sequences(), [&](Index i) {
+      const float* forget = log_decay + 2 * i * length;
+      const Index first = i * mark_count();
+      Links::mark(forget, forget + length, lengths[i % rows], mark_count(), reads.from(first), writes.from(first));
+    });
   }
 
+  float* take_decay(Call& call, const char* name) {
+    return gated ? call.take(name, {heads, rows, 2, length}) : call.take(name, {heads});
+  }
   float* take_tokens(Call& call, const char* name) { return call.take(name, {rows, length, width}); }
   float* take_reads(Call& call, const char* name) { return call.take(name, {1, heads, rows, length, width}); }
   float* take_state(Call& call, const char* name) { return call.take(name, {rows, heads, features(), width}); }
@@ -56,6 +71,7 @@ struct Attention {
 
   Index sequences() const { return heads * rows; }
   Index blocks() const { return ceil_div(length, kSide); }
+  Index mark_count() const { return blocks() * kSide + 1; }
   Index chunks() const { return ceil_div(blocks(), chunk_blocks); }
   Index tiles_per_group() const { return Rotator::tiles_per_group(rotation); }
   Index features() const { return neurons * tiles_per_group(); }
@@ -74,8 +90,10 @@ struct Attention {
   const float* u_block(Index sequence, Index block) const { return u + token_offset(sequence % rows, block); }
 
   Links links(Index sequence) const {
-    const Index b = sequence % rows;
-    return {documents + b * blocks() * kSide, lengths[b], log_decay[sequence / rows]};
+    const Index b = sequence % rows, first = sequence * mark_count();
+    const int32_t* own_documents = documents + b * blocks() * kSide;
+    if (gated) return {own_documents, lengths[b], 0, reads.from(first), writes.from(first)};
+    return {own_documents, lengths[b], log_decay[sequence / rows]};
   }
 
   Rotator rotator(Index sequence, Index block, Index group) const {

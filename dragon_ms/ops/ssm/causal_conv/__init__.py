@@ -1,6 +1,6 @@
 """causal_conv(x [B, T, C], weight [C, K], bias [C], resets, lengths, state) -> (*parts of o, state).
 
-The depthwise convolution in front of Mamba-1 and Mamba-2. Token by token:
+The depthwise convolution in front of Mamba-1 and Mamba-2 and, without its SiLU, of a gated BDH. Token by token:
 
     window = (window[1:], x),  then  o = silu(sum(window weight) + bias)
 
@@ -23,6 +23,7 @@ class CausalConvSpec(OperatorSpec):
 
     widths: tuple[int, ...]  # of the one or three parts; they add up to C
     taps: int
+    linear: bool = False  # leaves the SiLU out
 
     def forward(
         self, x: Array, weight: Array, bias: Array, resets: Array, lengths: Array, state: Array
@@ -30,7 +31,8 @@ class CausalConvSpec(OperatorSpec):
         """Returns the parts of the output and the final window."""
         real, keep = token_flags(resets, lengths)
         windows = _windows(x, real, keep, state)
-        output = silu((windows * weight).sum(-1) + bias) * real[..., None]
+        sums = (windows * weight).sum(-1) + bias
+        output = (sums if self.linear else silu(sums)) * real[..., None]
         return *np.split(output, np.cumsum(self.widths)[:-1], axis=-1), windows[:, -1]
 
     def backward(
@@ -48,7 +50,7 @@ class CausalConvSpec(OperatorSpec):
         d_output = np.concatenate(d_parts, axis=-1)
         real, keep = token_flags(resets, lengths)
         windows = _windows(x, real, keep, state)
-        d_sum = d_output * real[..., None] * silu_slope((windows * weight).sum(-1) + bias)
+        d_sum = d_output * real[..., None] * (1 if self.linear else silu_slope((windows * weight).sum(-1) + bias))
         d_x = np.zeros(x.shape)
         for t in reversed(range(x.shape[1])):
             d_window = d_window + d_sum[:, t, :, None] * weight

@@ -12,8 +12,9 @@ struct Arguments {
   Dim batch, time, channels, taps;
   const float *x, *weight, *bias, *state;
   TokenFlags flags;
+  bool linear;
 
-  explicit Arguments(Call& call) {
+  Arguments(Call& call, bool linear) : linear(linear) {
     x = call.take("x", {batch, time, channels});
     weight = call.take("weight", {channels, taps});
     bias = call.take("bias", {channels});
@@ -79,7 +80,8 @@ class Convolution {
     for (const Part part : parts) {
       float* data = part.data + (row * in_.time + t) * part.width;
       for (Index i = 0; i < part.width; i += kLanes) {
-        body(data + i, sums + part.first + i, part.width - i, silu(load_first(sums + part.first + i, part.width - i)));
+        const Vec sum = load_first(sums + part.first + i, part.width - i);
+        body(data + i, sums + part.first + i, part.width - i, in_.linear ? Silu{sum, splat(1)} : silu(sum));
       }
     }
   }
@@ -93,10 +95,8 @@ class Convolution {
   const float *const weights_, *const windows_;
 };
 
-}  // namespace
-
-DRAGON_OPERATOR(causal_conv) {
-  Arguments in(call);
+void forward(Call& call, bool linear) {
+  Arguments in(call, linear);
   const std::vector<Part> parts = take_parts(call, in);
   float* final_state = in.take_state(call, "final state");
   Scratch shared;
@@ -123,8 +123,8 @@ DRAGON_OPERATOR(causal_conv) {
   });
 }
 
-DRAGON_OPERATOR(causal_conv_gradient) {
-  Arguments in(call);
+void backward(Call& call, bool linear) {
+  Arguments in(call, linear);
   const std::vector<Part> d_parts = take_parts(call, in);
   const float* d_final = in.take_state(call, "d_final");
   float* d_x = call.take("d_x", {in.batch, in.time, in.channels});
@@ -172,5 +172,12 @@ DRAGON_OPERATOR(causal_conv_gradient) {
   sum_in_order(d_weights, tasks, window, d_weight);
   sum_in_order(d_biases, tasks, channels, d_bias);
 }
+
+}  // namespace
+
+DRAGON_OPERATOR(causal_conv) { forward(call, false); }
+DRAGON_OPERATOR(causal_conv_gradient) { backward(call, false); }
+DRAGON_OPERATOR(linear_causal_conv) { forward(call, true); }
+DRAGON_OPERATOR(linear_causal_conv_gradient) { backward(call, true); }
 
 }  // namespace dragon

@@ -9,9 +9,9 @@ from dragon_ms.ops.ssm.causal_conv import CausalConvSpec
 INPUT_AXES = ("b__", "__", "_", "b_", "b", "b__")
 
 
-def _bprop(parts: int) -> Any:
+def _bprop(name: str, parts: int) -> Any:
     """One for each number of parts: recomputation does not take a call with starred arguments for a gradient."""
-    gradient = native_gradient("causal_conv_gradient", 0, 1, 2, 5)
+    gradient = native_gradient(f"{name}_gradient", 0, 1, 2, 5)
 
     def of_one_part(
         x: Tensor, weight: Tensor, bias: Tensor, resets: Tensor, lengths: Tensor, state: Tensor, out: Any, d_out: Any
@@ -38,7 +38,8 @@ class NativeCausalConv(NativeImplementation):
             return *([*inputs[0][:2], width] for width in spec.widths), inputs[-1]
 
         outputs = ["b__"] * (len(spec.widths) + 1)
-        self.convolve = native_operator("causal_conv", INPUT_AXES, outputs, shapes, _bprop(len(spec.widths)))
+        name = "linear_causal_conv" if spec.linear else "causal_conv"
+        self.convolve = native_operator(name, INPUT_AXES, outputs, shapes, _bprop(name, len(spec.widths)))
 
     def construct(self, *arguments: Tensor) -> tuple[Tensor, ...]:
         return self.convolve(*arguments)

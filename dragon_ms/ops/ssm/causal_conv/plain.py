@@ -17,7 +17,7 @@ class PlainCausalConv(Implementation):
 
     def __init__(self, spec: CausalConvSpec) -> None:
         super().__init__(spec)
-        self.taps = spec.taps
+        self.taps, self.linear = spec.taps, spec.linear
         self.flags, self.span = TokenFlags(), Span(ROWS, 1)
         self.by_tap, self.parts = Columns("__", [1] * spec.taps), Columns(ROWS, spec.widths)
         self.transpose, self.join = over(ops.Transpose(), ROWS), over(ops.Concat(1), ROWS, ROWS)
@@ -51,4 +51,5 @@ class PlainCausalConv(Implementation):
             inputs = self.multiply(self.span(line, tap, tap + length), visible)
             total = self.add(total, self.scale(inputs, weights[tap - 1].reshape(-1)))
         total = self.multiply(total, real.reshape(rows, length, 1))
-        return (*self.parts(self.multiply(total, self.sigmoid(total))), self.last_window(line, documents, lengths))
+        output = total if self.linear else self.multiply(total, self.sigmoid(total))
+        return (*self.parts(output), self.last_window(line, documents, lengths))

@@ -54,18 +54,18 @@ def _steps(log_decay, resets, head, group, row, length, s, end, BY_TOKEN: tl.con
 @kernel
 def link_tokens(
     log_decay, resets, lengths, marks, read, write, across, groups, rows, length, chunk,
-    BY_TOKEN: tl.constexpr, WRITE_FIRST: tl.constexpr, TILE: tl.constexpr,
+    BY_TOKEN: tl.constexpr, WRITE_FIRST: tl.constexpr, GATED: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
-    """One tile of one group's tokens. WRITE_FIRST decays a token's own write, and lets padding read."""
+    """One tile of one group's tokens. `link` describes the switches."""
     tiles = tl.cdiv(length, TILE)
     group, t = tl.program_id(0) // tiles, tl.program_id(0) % tiles * TILE
     head, row, start = group // rows, group % rows, t // chunk * chunk
     real_end = tl.minimum(tl.load(lengths + row), length)
-    index = counting(t, TILE)
+    index, lane = counting(t, TILE), 2 * group if GATED else group
     coarse, fine = tl.zeros((TILE,), tl.float32), tl.zeros((TILE,), tl.float32)
     coarse_total, fine_total = coarse, fine
     for s in range(start, tl.minimum(start + chunk, length), TILE):
-        step, remainder, erasure = _steps(log_decay, resets, head, group, row, length, s, real_end, BY_TOKEN, TILE)
+        step, remainder, erasure = _steps(log_decay, resets, head, lane, row, length, s, real_end, BY_TOKEN, TILE)
         gap = index[:, None] - counting(s, TILE)[None, :]
         coarse += tl.sum(tl.where(gap > 0, step[None, :], 0.0) + tl.where(gap >= 0, erasure[None, :], 0.0), 1)
         fine += tl.sum(tl.where(gap > 0, remainder[None, :], 0.0), 1)
@@ -73,7 +73,11 @@ def link_tokens(
         fine_total += tl.sum(remainder, 0)
 
     real = index < real_end.to(tl.float32)
-    if WRITE_FIRST:
+    if GATED:
+        step, remainder, erasure = _steps(log_decay, resets, head, lane, row, length, t, real_end, BY_TOKEN, TILE)
+        gate, rest, erasure = _steps(log_decay, resets, head, lane + 1, row, length, t, real_end, BY_TOKEN, TILE)
+        read_coarse, write_coarse, write_fine = coarse, coarse + (step - gate), fine + (remainder - rest)
+    elif WRITE_FIRST:
         read_coarse, write_coarse, write_fine = coarse, coarse, fine
     else:
         step, remainder, erasure = _steps(log_decay, resets, head, group, row, length, t, real_end, BY_TOKEN, TILE)
@@ -119,14 +123,19 @@ def weigh_tokens(values, weights, weighted, length, width, value_groups, TILE: t
 def link(
     run: Runner, heads: int, log_decay: Array | None, resets: Array, lengths: Array, chunk: int, write_first: bool
 ) -> Links:
-    """`log_decay` is [H] (constant in time), [H, B, T, 1], or None."""
+    """`log_decay` is [H] (constant in time), [H, B, T, 1], or None.
+
+    `write_first` decays a token's own write, and lets padding read. By token it takes gates [H, B, 2, T], of which the
+    second stands in for that decay.
+    """
+    by_token = log_decay is not None and len(log_decay.shape) > 1
     rows, length = resets.shape
     groups, size = heads * rows, TOKEN_TILE
     shapes = (4, groups * length), (groups, length), (groups, length), (groups, count(length, chunk))
     links = Links(*(run.empty(shape, "float32") for shape in shapes))
     run.launch(
         link_tokens, groups * count(length, size), log_decay, resets, lengths, *links, groups, rows, length, chunk,
-        BY_TOKEN=log_decay is not None and len(log_decay.shape) > 1, WRITE_FIRST=write_first, TILE=size,
+        BY_TOKEN=by_token, WRITE_FIRST=write_first, GATED=by_token and write_first, TILE=size,
     )  # fmt: skip
     return links
 

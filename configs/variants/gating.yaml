@@ -1,0 +1,7 @@
+# Gated BDH, with all of its parts.
+base_config: plain.yaml
+output_dir: output/variants/gating
+
+model:
+  model_config:
+    gating: {enabled: true, merge_predictions: true}
