@@ -4,5 +4,5 @@ output_dir: output/bdh_100m
 
 model:
   model_config: {latent_total: 131072}
-runner_config: {batch_size: 1, gradient_accumulation_steps: 16}
+runner_config: {batch_size: 1, gradient_accumulation_steps: 4}
 parallel_config: {data_parallel: 4, model_parallel: 2}

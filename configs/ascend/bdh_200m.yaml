@@ -4,5 +4,5 @@ output_dir: output/bdh_200m
 
 model:
   model_config: {latent_total: 262144}
-runner_config: {batch_size: 1, gradient_accumulation_steps: 32}
+runner_config: {batch_size: 1, gradient_accumulation_steps: 8}
 parallel_config: {data_parallel: 2, model_parallel: 4}

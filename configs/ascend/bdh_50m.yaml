@@ -4,5 +4,5 @@ output_dir: output/bdh_50m
 
 model:
   model_config: {latent_total: 65536}
-runner_config: {batch_size: 1, gradient_accumulation_steps: 8}
+runner_config: {batch_size: 1, gradient_accumulation_steps: 2}
 parallel_config: {data_parallel: 8, model_parallel: 1}

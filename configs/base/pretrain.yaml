@@ -1,4 +1,5 @@
-# Pre-training on the Megatron corpus data/pretrain.{bin,idx}. The Ascend and GPU files build on it. Make the corpus with
+# Pre-training of a gated BDH on the Megatron corpus data/pretrain.{bin,idx}. The Ascend and GPU files build on it.
+# The rate has not been tuned at this size. Make the corpus with
 #   dragon preprocess --input FILE... --output-prefix data/pretrain --append-eod
 # For a corpus of other tokens than bytes, change `tokenizer` too.
 seed: 0
@@ -12,6 +13,7 @@ model:
     n_embd: 256
     n_head: 4
     latent_total: 32768
+    gating: {enabled: true}
     rotary_embedding: rope
     dropout: 0.1
     normalization: {affine: false}
@@ -26,7 +28,7 @@ train_dataset:
       split: 99, 1, 0
 
 runner_config: {batch_size: 1, max_steps: 10000}
-optimizer: {type: AdamW, betas: [0.9, 0.95], eps: 1e-8, weight_decay: 0.1}
+optimizer: {type: Muon, betas: [0.9, 0.95], eps: 1e-8, weight_decay: 0.1}
 lr_schedule: {type: CosineWithWarmUpLR, learning_rate: 1e-3, lr_end: 1e-4, warmup_ratio: 0.02}
 runner_wrapper: {use_clip_grad: true, max_grad_norm: 1.0}
 

@@ -1,11 +1,12 @@
-# The job of `make train`: 0.9M parameters on text that every Python installation has. It needs no network.
+# The job of `make train`: a gated BDH of 0.9M parameters on text that every Python installation has. It needs no network.
 base_config: ../base/small.yaml
 output_dir: output/python_docs
 
 model:
-  model_config: {latent_total: 2048, seq_length: 128}
+  model_config: {latent_total: 2048, seq_length: 128, gating: {enabled: true}}
 runner_config: {batch_size: 16, max_steps: 300}
-lr_schedule: {type: CosineWithWarmUpLR, learning_rate: 3e-3, lr_end: 3e-4, warmup_steps: 20, warmup_lr_init: 3e-4}
+optimizer: {type: Muon, betas: [0.9, 0.95], weight_decay: 0.1}
+lr_schedule: {type: PolynomialWithWarmUpLR, learning_rate: 8e-3, lr_end: 4e-4, power: 1, warmup_steps: 20, warmup_lr_init: 8e-4}
 runner_wrapper: {use_clip_grad: true}
 eval_step_interval: 50
 

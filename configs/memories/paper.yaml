@@ -13,4 +13,4 @@ model:
 training: {tbptt_chunk_size: 2048, tbptt_persist_across_steps: true, min_logical_block_size: 32768}
 runner_config: {batch_size: 2, max_steps: 1000}
 lr_schedule: {type: PolynomialWithWarmUpLR, learning_rate: 1e-3, lr_end: 1e-4, power: 1, warmup_ratio: 0.05}
-runner_wrapper: {use_clip_grad: true}
+runner_wrapper: {zclip: {enabled: true}}

@@ -4,4 +4,4 @@ output_dir: output/variants/gating
 
 model:
   model_config:
-    gating: {enabled: true, merge_predictions: true}
+    gating: {enabled: true, layer_gains: true, merge_predictions: true}

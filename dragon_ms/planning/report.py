@@ -70,8 +70,8 @@ def describe(plan: Plan) -> Iterator[str]:
         yield from _describe_stage(plan, index, stage)
     yield ""
     if config.context.device_target != "CPU":
-        forms = "Ascend kernels" if "triton" in plan.stages[0].operators.values() else "plain operators"
-        yield f"Memory is for the {forms}, without the device's workspace and communication buffers."
+        operators = "Ascend kernels" if "triton" in plan.stages[0].operators.values() else "plain operators"
+        yield f"Memory is for the {operators}, without the device's workspace and communication buffers."
     if not plan.fits:
         yield f"The job does not fit {_room(plan)}. {_TO_FIT}"
     yield f"Wrote config.json{f' and {layout.size} strategy files' * (layout.size > 1)} to {config.output_dir}"

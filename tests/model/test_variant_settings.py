@@ -15,6 +15,7 @@ ON = {"enabled": True}
 BLOCKS = {"residual_connector": "block_attention_residual", "block_attention_residual": ON}
 MESH = {"use_parallel": True, "parallel_config.micro_batch_num": 2}
 FEATURES = {
+    "gating": {"gating": ON},
     "latent_fanout_schedule": {"latent_fanout_schedule": {"type": "geometric", "min_latent_total": 256}},
     "rollout_fast_steps_per_slow_step": {"rollout_fast_steps": 2},
     "y_neuron_recurrence": {"y_sparse_recurrence": ON},

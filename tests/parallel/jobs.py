@@ -59,7 +59,10 @@ JOB_WORDS = {
     "carried": {
         "training": {"tbptt_chunk_size": 8, "tbptt_persist_across_steps": True, "min_logical_block_size": 64},
     },
-    "gated": {MODEL + "gating": {"enabled": True, "merge_predictions": True}, MODEL + "n_layer": 3},
+    "gated": {
+        MODEL + "gating": {"enabled": True, "layer_gains": True, "merge_predictions": True},
+        MODEL + "n_layer": 3,
+    },
     "zclip": {
         "runner_wrapper": {"use_clip_grad": False, "zclip": {"enabled": True, "warmup_steps": 2, "z_threshold": 1}}
     },

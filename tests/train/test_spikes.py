@@ -62,12 +62,12 @@ def test_a_fresh_process_resumes_with_the_statistics(assert_resumes):
     assert open_checkpoint("broken").meta["counters"]["zclip"]["count"] == 10
 
 
-def test_spikes_in_a_row_stop_the_run_even_across_a_resume(train):
+def test_spikes_in_a_row_stop_the_run_even_across_a_resume(train, job):
     flags = flags_of(use_skip_data_by_global_norm=True, monitor_config={"global_norm_spike_threshold": 1e-3})
     flags += ["--monitor_config.global_norm_spike_count_threshold", 3, "--resume_training"]
     assert "Step 2 was skipped: its gradient has a norm of" in "".join(train("run", *flags, "--max_steps", 2)[1:])
     assert "norm was at least 0.001 in 3 steps in a row, up to step 3" in train("run", *flags, status=2).err
-    assert [record["skipped"] for record in records("run").values()] == [True] * 3
+    assert [record["skipped"] for record in records(job / "run").values()] == [True] * 3
 
 
 def test_mindformers_keys_reach_the_wrapper():

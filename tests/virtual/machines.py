@@ -1,6 +1,7 @@
 """Commands and functions on virtual NPUs, and the real text that jobs read there."""
 
 import os
+import re
 import subprocess
 import sys
 from functools import partial
@@ -26,16 +27,24 @@ def start(*command, cwd, options=()):
     )
 
 
+def crashed_in_leaving_the_cluster(output):
+    """MindSpore's own race at a worker's exit, which a starved machine can lose. docs/ascend.md describes it."""
+    _, finished, afterwards = output.partition("\nFinished ")
+    return bool(finished) and set(re.findall(r"Error code: (-?\d+)", afterwards)) == {"-11"}
+
+
 def finish(process):
     """What it printed. It must succeed."""
     output = process.communicate()[0]
-    assert process.returncode == 0, output[-6000:]
+    assert process.returncode == 0 or crashed_in_leaving_the_cluster(output), output[-6000:]
     return output
 
 
 def on_npu(function, *arguments, log, **machine):
     """The result of a function of a test module, from a process on a virtual machine."""
-    return run_child(Task(function.__name__, partial(function, *arguments), log, Machine(**machine).environment()))
+    environment = Machine(**machine).environment()
+    environment["PYTHONPATH"] += f"{os.pathsep}{ROOT}"
+    return run_child(Task(function.__name__, partial(function, *arguments), log, environment))
 
 
 def figures(run):

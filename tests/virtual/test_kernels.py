@@ -134,10 +134,14 @@ def memory_that_nothing_has_written_is_nan(patch):
 def an_operator_that_would_fall_back_on_the_cpu_is_an_error(patch):
     import mindspore as ms
 
-    with pytest.raises((RuntimeError, TypeError), match=r"(?i)unsupported op|not support"):
-        ms.jit(ms.ops.Custom(lambda x: x, lambda shape: shape, lambda dtype: dtype, "pyfunc").__call__)(
-            ms.ops.ones(2)
-        ).asnumpy()
+    eigh = ms.ops.operations.linalg_ops.Eigh()  # MindSpore has it for the CPU alone
+
+    class Eigenvalues(ms.nn.Cell):
+        def construct(self, matrix):
+            return eigh(matrix)[0]
+
+    with pytest.raises(RuntimeError, match="needs to be supplemented with an adapter"):
+        Eigenvalues()(ms.Tensor(np.eye(2, dtype=np.float32))).asnumpy()
 
 
 def a_trial_would_show_a_constant_that_stays_on_the_host(patch):
@@ -145,8 +149,9 @@ def a_trial_would_show_a_constant_that_stays_on_the_host(patch):
     from dragon_ms.ops.backends.ascend import device
 
     patch.setattr(device, "_on_device", lambda tensor: tensor)
-    with pytest.raises(Exception, match="host pointer"):
+    with pytest.raises(RuntimeError, match="Launch kernel failed"):
         trial.here(Call(LinearAttentionSpec(**SIZES, rotation="rope", log_decay=(0.0, 0.0)), 1, 8))
+    assert "is a host pointer" in Path("log").read_text()
 
 
 CHECKS = [

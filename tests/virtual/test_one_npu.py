@@ -112,7 +112,7 @@ def test_eval_and_generate_give_what_they_give_on_the_cpu(folder, dragon):
 @pytest.mark.skipif(bool(interpreter_missing()), reason=interpreter_missing() or "")
 @pytest.mark.parametrize(
     ("words", "count"),
-    [("--dtype bfloat16 --only encode-threshold", 1), pytest.param("--dtype float32", 15, marks=exhaustive)],
+    [("--dtype bfloat16 --only encode-threshold", 1), pytest.param("--dtype float32", 16, marks=exhaustive)],
 )
 def test_selftest_prints_a_table_to_paste(words, count, tmp_path):
     table = finish(start("dragon", "selftest", "--target", "ascend", "--small", *words.split(), cwd=tmp_path))

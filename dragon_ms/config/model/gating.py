@@ -17,7 +17,7 @@ Horizon = Annotated[float, Field(gt=1)]
 class Gating(Variant, Switched):
     """Gates on the memory, and three more additions that cost almost no arithmetic."""
 
-    conflicts: ClassVar = {"y_neuron_recurrence": "each has its own form of the block"}
+    conflicts: ClassVar = {"y_neuron_recurrence": "each has a block of its own"}
     replaces_block = True
 
     forget_gate: bool = True
@@ -26,7 +26,7 @@ class Gating(Variant, Switched):
     """Each token chooses how strongly it writes to each head."""
     convolution: bool = True
     """The encoder sees the last few tokens, mixed channel by channel."""
-    layer_gains: bool = True
+    layer_gains: bool = False
     """Each layer has a gain and a bias of its own before the encoder."""
     merge_predictions: bool = False
     """The head reads a learned mixture of all layers' outputs."""

@@ -36,7 +36,7 @@ def build_manifest(
     autotune_report: Json | None = None,
     has_validation_data: bool = True,
 ) -> Json:
-    """`operators` maps each operator to the form in which it runs. A plan has neither that nor data."""
+    """`operators` maps each operator to its implementation. A plan has neither that nor data."""
     settings, override = config.training_model_settings, config.sequence_kernel_override
     layout, rows, model = Layout.from_config(config), config.runner_config.batch_size, settings.manifest()
     return {
@@ -184,7 +184,7 @@ def _kernel_spec(config: Config, operators: Mapping[str, str] | None) -> Json:
     settings = config.training_model_settings
     fused: bool | None = None  # until a model has been built
     if operators:
-        fused = any(form != "plain" for form in operators.values())
+        fused = any(name != "plain" for name in operators.values())
     elif settings.fused_kernels != "auto":
         fused = bool(settings.fused_kernels)
     return {

@@ -18,6 +18,7 @@ def simulated_calls(dtype: str) -> dict[str, Call]:
     small: dict[str, Any] = {"heads": 2, "width": 21, "neurons": 70, **typed}
     core: dict[str, Any] = {"heads": 2, "key_width": 70, "value_width": 75, **typed}
     rope = LinearAttentionSpec(**wide, rotation="rope", log_decay=(0.0, -0.004))
+    gated = replace(rope, log_decay=None)
     return {
         "encode": Call(EncodeSpec(**wide), 2, 75),
         "encode-threshold": Call(EncodeSpec(**small, threshold=0.1), 3, 37),
@@ -27,8 +28,9 @@ def simulated_calls(dtype: str) -> dict[str, Call]:
         "rope": Call(rope, 2, TWO_CHUNKS, carried=False),
         "rope-state": Call(rope, 2, TWO_CHUNKS),
         "rope-one-chunk": Call(rope, 2, 37, carried=False),
-        "gates": Call(replace(rope, log_decay=None), 2, TWO_CHUNKS, carried=False),
-        "gates-state": Call(LinearAttentionSpec(**small, rotation="rope", log_decay=None), 3, 150),
+        "gates": Call(gated, 2, TWO_CHUNKS, carried=False),
+        "gates-state": Call(gated, 2, TWO_CHUNKS),
+        "gates-one-chunk": Call(gated, 2, 37, carried=False),
         "pope-state": Call(LinearAttentionSpec(**small, rotation="pope", log_decay=(-0.01, -20.0)), 3, 150),
         "alibi": Call(LinearAttentionSpec(**small, rotation="none", log_decay=(-1.0, -0.003)), 2, 270, carried=False),
         "decay-by-token": Call(DecayedAttentionSpec(**core, by_key=False), 3, 135),

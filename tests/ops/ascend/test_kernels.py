@@ -50,7 +50,7 @@ def test_each_operator_in_one_type(name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", sweep(COMPUTE_TYPES, "bfloat16"))
-@pytest.mark.parametrize("name", sweep(SUITE, "gates"))
+@pytest.mark.parametrize("name", sweep(SUITE, "gates-state"))
 def test_every_kernel_in_every_type(name, dtype):
     assert_passes(suite.simulated_calls(dtype)[name])
 

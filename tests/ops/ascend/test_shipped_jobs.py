@@ -24,7 +24,12 @@ MEMORIES = ("rwkv8_state_space", "mamba1_selective_scan", "mamba2_state_space_du
 @functools.cache
 def calls_of(file, memory=None):
     runtime.configure()
-    return job_calls(load_config(FOLDER / file, {"model.model_config.sequence_kernel": memory} if memory else {}))
+    return job_calls(
+        load_config(
+            FOLDER / file,
+            {"model.model_config": {"sequence_kernel": memory, "gating": {"enabled": False}}} if memory else {},
+        )
+    )
 
 
 def faults(calls, chip):

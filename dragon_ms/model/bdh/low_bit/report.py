@@ -43,7 +43,7 @@ def model_entries(settings: Architecture) -> Json:
 
 
 def kernel_entries(config: Config, operators: Mapping[str, str] | None) -> Json:
-    """What `kernel_spec` gains; nothing without `quant`. `operators` are the forms that run, where a model is built."""
+    """What `kernel_spec` gains; nothing without `quant`. `operators` are the implementations, if a model is built."""
     settings = config.training_model_settings
     if not (isinstance(settings, BDHSettings) and settings.quant.enable):
         return {}

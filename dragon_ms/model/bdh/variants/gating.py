@@ -7,7 +7,6 @@ m = m + sigmoid(u' w + b[l]) (u' - m)          what the head reads; u' is the la
 """
 
 from collections.abc import Mapping
-from typing import Any
 
 import mindspore as ms
 import numpy as np
@@ -115,38 +114,30 @@ class GatedBlock(Block):
         return output, None if state is None else memory + window, density
 
 
-class SideBySide(nn.Cell):
-    def __init__(self) -> None:
-        super().__init__()
-        self.join = joining("bs_", 2, 2)
-
-    def construct(self, stream: tuple[Tensor, Tensor]) -> Tensor:
-        return self.join(stream)
-
-
 @MergedPredictions.built_by
 class MergingLayer(nn.Cell):
-    """From the second layer's output on, the stream is (u, m). The last layer gives m alone."""
+    """From the second layer's output on, the stream is u and m side by side. The last layer gives m alone.
+
+    They are one tensor, because the partitioner loses the layout of a tuple that passes between recomputed layers.
+    """
 
     def __init__(self, inner: nn.Cell, site: Site) -> None:
         super().__init__()
         settings, weights, _, layer, _ = site
-        self.inner, self.layer, self.is_last, self.width = inner, layer, layer == settings.n_layer - 1, settings.n_embd
+        self.inner, self.is_last, self.width = inner, layer == settings.n_layer - 1, settings.n_embd
         self.weight, self.rows = weights["gating.merge_predictions.weight"], RowOps("b__")
         self.bias = LayerRow(weights["gating.merge_predictions.bias"], layer - 1) if layer else None
-        self.project = Product("r_", "__", "float32")
-
-    def packing(self) -> tuple[nn.Cell | None, nn.Cell | None]:
-        return (SideBySide(), Columns("bs_", [self.width] * 2)) if self.layer > 1 else (None, None)
+        self.project, self.join = Product("r_", "__", "float32"), joining("bs_", 2, 2)
+        self.split = Columns("bs_", [self.width] * 2) if layer > 1 else None
 
     def construct(
-        self, stream: Any, state: LayerState | None, tokens: TokenMetadata
-    ) -> tuple[Any, LayerState | None, Tensor]:
-        u, merged = (stream[0], stream[1]) if self.layer > 1 else (stream, stream)
+        self, stream: Tensor, state: LayerState | None, tokens: TokenMetadata
+    ) -> tuple[Tensor, LayerState | None, Tensor]:
+        u, merged = (stream, stream) if self.split is None else self.split(stream)
         u, state, density = self.inner(u, state, tokens)
         if self.bias is None:
             return u, state, density
         rows, logits = self.rows, self.project(u.reshape(-1, self.width), self.weight).reshape((*u.shape[:2], 1))
         share = rows.sigmoid(rows.shift(logits, self.bias().reshape(1, 1, 1)))
         merged = rows.add(merged, rows.multiply(share, rows.subtract(u, merged)))
-        return merged if self.is_last else (u, merged), state, density
+        return merged if self.is_last else self.join((u, merged)), state, density
