@@ -2,7 +2,7 @@
 
     python benchmarks/ascend_traffic.py [FILE...]
 
-Both forms are compiled by MindSpore's front end on a virtual NPU, forward and backward, at one rank's share of the job.
+Both are compiled by MindSpore's front end on a virtual NPU, forward and backward, at one rank's share of the job.
 Each operator, and each Triton kernel, is counted as reading its inputs and writing its outputs once. The tiles that a
 kernel passes between the cube and the vector cores are counted apart, by walking the Ascend compiler's output.
 """

@@ -16,7 +16,7 @@ from dragon_ms.config import parse_config
 
 MODELS = {"`alibi`, the default": {}, "Gated": {"gating": {"enabled": True}}}
 KEYS, FILLER = np.frombuffer(b"ABCDEFGH", np.uint8), np.frombuffer(b"abcd", np.uint8)
-WINDOW, WINDOWS, ASKED_AT, TRIALS, STEPS = 32, 4, 80, 200, 400
+WINDOW, WINDOWS, ASKED_AT, TRIALS, STEPS = 32, 4, 80, 200, 1500
 
 
 def records(rng: np.random.Generator, count: int) -> np.ndarray:

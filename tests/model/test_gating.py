@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from benchmarks import recall
 from dragon_ms.config import parse_model_settings
 from dragon_ms.errors import ConfigError
 from dragon_ms.model.bdh.native_stepper import NativeStepper
@@ -92,3 +93,9 @@ def test_what_cannot_work_is_refused(keys, message):
 def test_a_model_says_how_far_back_it_sees(keys, horizon, forgets):
     settings = parse_model_settings(TINY | keys)
     assert (settings.horizon().endswith(horizon), settings.forgets_within(256)) == (True, forgets)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "least", "most"), [("Gated", 0.9, 1), rare("`alibi`, the default", 0, 0.25)])
+def test_a_key_from_two_windows_back_is_recalled(name, least, most, tmp_path):
+    assert least <= recall.recalled(recall.MODELS[name], tmp_path / "recall") / recall.TRIALS <= most
