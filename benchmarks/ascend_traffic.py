@@ -29,6 +29,7 @@ from dragon_ms.verify.ascend import hivm
 from dragon_ms.virtual import Machine
 
 FILES = [Path(__file__).parents[1] / "configs" / "ascend" / f"bdh_{size}.yaml" for size in ("25m", "800m")]
+STATELESS = {"training": {"tbptt_persist_across_steps": False, "min_logical_block_size": None}}
 VIEWS = ("Reshape", "ExpandDims", "Squeeze", "StopGradient", "Shape")
 KERNEL = "PyCallback"  # `fused_bytes` counts its launches instead
 BORDER = "Tanh"  # no layer has one, so it marks the end of the forward pass
@@ -116,7 +117,8 @@ def measure(files: list[Path], dumps: Path) -> list[tuple[Bytes, Bytes]]:
     from mindspore import nn
 
     nn.Cell.init_parameters_data = lambda *_, **__: {}  # the weights get no memory
-    return [(graph_bytes(layer_graph(job, False, dumps)), fused_bytes(job, dumps)) for job in map(load_config, files)]
+    jobs = [load_config(file, STATELESS) for file in files]
+    return [(graph_bytes(layer_graph(job, False, dumps)), fused_bytes(job, dumps)) for job in jobs]
 
 
 def main() -> None:

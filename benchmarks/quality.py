@@ -2,18 +2,18 @@
 
     python benchmarks/quality.py tinyshakespeare.txt [--tables models parts race recall]
 
-It trains on one core, and keeps each run in `--work`, so a second call goes on where the first one stopped.
+It keeps each run in `--work`, so a second call goes on where the first one stopped.
 """
 
 import argparse
 import json
 import math
-import os
 import random
 import shutil
 import statistics
 import subprocess
 import sysconfig
+import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,7 @@ from typing import Any
 import recall
 from runs import Run, dragon, is_validation, training_command, watch
 
-from dragon_ms.config import parse_model_settings
+from dragon_ms.config import dump_config, load_config, parse_model_settings
 from dragon_ms.model.weights import parameter_count
 from dragon_ms.run_folder.metrics import read_metrics
 
@@ -90,12 +90,14 @@ def write_corpora(prose: Path, work: Path) -> None:
 
 
 def kept_run(folder: Path, config: Path, settings: dict[str, Any]) -> Run:
-    done = folder.with_name(f"{folder.name}.json")
-    if not done.exists() or json.loads(done.read_text())["settings"] != settings:
+    """Its `seconds` are those from the launch to the end of the first step, which compiles."""
+    done, resolved = folder.with_name(f"{folder.name}.json"), dump_config(load_config(config, settings))
+    if not done.exists() or json.loads(done.read_text())["settings"] != resolved:
         shutil.rmtree(folder, ignore_errors=True)
         command = training_command(config, folder, settings | {"generation.sample_after_training": False})
-        run = watch(command, folder.with_name("last.log"), folder / "metrics.jsonl")
-        done.write_text(json.dumps({"settings": settings, "seconds": run.seconds}))
+        launched, run = time.time(), watch(command, folder.with_name("last.log"), folder / "metrics.jsonl")
+        start_up = (folder / "config.json").stat().st_mtime - launched + run.records[0]["step_seconds"]
+        done.write_text(json.dumps({"settings": resolved, "seconds": start_up}))
     return Run(list(read_metrics(folder)), json.loads(done.read_text())["seconds"], math.nan)
 
 
@@ -124,9 +126,8 @@ class Trial:
 
     def keys(self) -> dict[str, Any]:
         model = SIZES[self.size].model(self.model)
-        if self.model == "Gated BDH":  # spelt out, so that a kept run does not outlive a change of the defaults
-            gating = settings_of(model).gating
-            model["gating"] |= {part: getattr(gating, part) != (part == self.changed_part) for part in PARTS}
+        if self.changed_part:
+            model["gating"][self.changed_part] = not getattr(settings_of(model).gating, self.changed_part)
         return model
 
     def run(self) -> Run:
@@ -137,7 +138,7 @@ class Trial:
             "train_dataset.data_loader": texts | {"path": f"{self.work}/{self.corpus}.txt", "train_split_ratio": 1},
             "eval_dataset.data_loader": texts | {"path": f"{self.work}/{self.corpus}_held_out.txt"},
             "runner_config": {"batch_size": ROWS, "max_steps": steps},
-            "optimizer": {"type": self.optimizer, "betas": [0.9, 0.95]},
+            "optimizer": {"type": self.optimizer, "betas": [0.9, 0.95], "weight_decay": 0.1},
             "lr_schedule": schedule | {"warmup_ratio": 0.1},
             "runner_wrapper.use_clip_grad": True,
             "callbacks.CheckpointMonitor.save_checkpoint_steps": steps,
@@ -158,18 +159,16 @@ class Trial:
 
     def tuned(self) -> "Trial":
         """Doubles or halves the rate until both neighbours are worse."""
-        for factor in (2, 0.5):
+        for factor in (0.5, 2):
             if (neighbour := replace(self, rate=self.rate * factor)).bits() < self.bits():
                 return neighbour.tuned()
         return self
 
 
 def best(work: Path, size: str, model: str) -> Trial:
-    """On prose, with seed 0. The large size keeps the small one's optimizer."""
-    if size == "large":
-        small = best(work, "small", model)
-        return replace(small, size=size, rate=small.rate / 2).tuned()
-    return min((Trial(work, size, model, optimizer).tuned() for optimizer in ("Muon", "AdamW")), key=Trial.bits)
+    """On prose, with seed 0. At the large size both optimizers start from their small rates, and the better goes on."""
+    small = [Trial(work, "small", model, optimizer).tuned() for optimizer in ("Muon", "AdamW")]
+    return min((replace(trial, size=size) for trial in small), key=Trial.bits).tuned()
 
 
 def over_seeds(trial: Trial) -> str:
@@ -188,7 +187,7 @@ def header(*cells: str) -> None:
 
 
 def models_table(work: Path) -> None:
-    header("Model", "Parameters", "Optimizer, rate", "TFLOP", "Seconds", "Prose", "Code", "Prose, 16 x the length")
+    header("Model", "Parameters", "Optimizer, rate", "TFLOP", "Seconds", "Prose", "Code", "At 16 x the length")
     for size, shape in SIZES.items():
         for model in MODELS:
             trial = best(work, size, model)
@@ -197,7 +196,7 @@ def models_table(work: Path) -> None:
                 *(model, f"{parameters(trial.keys()):,}", f"{trial.optimizer}, {trial.rate:g}", f"{work_done:.2f}"),
                 f"{training_seconds(trial.run()):.0f}",
                 *(over_seeds(replace(trial, corpus=corpus)) for corpus in CORPORA),
-                f"{trial.bits_at_16_lengths():.3f}" if model.endswith("BDH") else "",
+                f"{trial.bits_at_16_lengths() - trial.bits():+.3f}" if model.endswith("BDH") else "",
             )
     header("Small model, prose, seed 0", "AdamW", "Muon")
     for model in MODELS:
@@ -223,11 +222,12 @@ def race_table(work: Path) -> None:
         settings = keys | {"eval_step_interval": 10 if index else -1}
         run = kept_run(work / f"race_{index}", CONFIGS / "cpu/python_docs.yaml", settings)
         losses = {record["step"]: record["loss"] for record in filter(is_validation, run.records)}
-        last, start_up = losses[max(losses)], run.seconds - training_seconds(run)
+        last, speed = losses[max(losses)], f"{16 * 128 / run.step_seconds():,.0f}"
         target = target or last
-        step = next((step for step, loss in losses.items() if loss <= target), math.nan)
-        seconds, speed = training_seconds(run, step), 16 * 128 / run.step_seconds()
-        row(name, f"{last:.3f}", step, f"{seconds:.0f}", f"{seconds + start_up:.0f}", f"{speed:,.0f}")
+        step = next((step for step, loss in losses.items() if loss <= target), None)
+        seconds = training_seconds(run, step or 0)
+        arrival = (step, f"{seconds:.1f}", f"{seconds + run.seconds:.1f}") if step else ("Never", "", "")
+        row(name, f"{last:.3f}", *arrival, speed)
 
 
 def recall_table(work: Path) -> None:
@@ -244,7 +244,6 @@ def main() -> None:
     parser.add_argument("--work", type=Path, default=Path("output/quality"))
     parser.add_argument("--tables", nargs="+", choices=tables, default=list(tables))
     arguments = parser.parse_args()
-    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     arguments.work.mkdir(parents=True, exist_ok=True)
     write_corpora(arguments.prose, arguments.work)
     for name in arguments.tables:

@@ -1,7 +1,8 @@
 # The smallest of the BDH paper's sizes (width 256, 8 layers, 32,768 neurons) on one node of 8 Ascend devices.
 # It trains as the paper does: plain BDH with RoPE and decay, carried state, adaptive clipping, and AdamW with a linear
 # schedule. The slopes, the streams' length and the batch are our own choice. The larger sizes build on this file. All
-# have a global batch of 16 rows, each of whose state takes 8 KiB a neuron, in memory and in a checkpoint.
+# have a global batch of 16 rows, so at most 16 replicas. The rows' state takes 128 KiB a neuron, in memory and in each
+# checkpoint: 4 GiB here, and 128 GiB at 800M.
 base_config: ../base/pretrain.yaml
 output_dir: output/bdh_25m
 context: {device_target: Ascend, max_device_memory: 58GB}

@@ -6,7 +6,7 @@ model:
   model_config: {latent_total: 2048, seq_length: 128, gating: {enabled: true}}
 runner_config: {batch_size: 16, max_steps: 300}
 optimizer: {type: Muon, betas: [0.9, 0.95], weight_decay: 0.1}
-lr_schedule: {type: PolynomialWithWarmUpLR, learning_rate: 8e-3, lr_end: 4e-4, power: 1, warmup_steps: 20, warmup_lr_init: 8e-4}
+lr_schedule: {type: LinearWithWarmUpLR, learning_rate: 8e-3, warmup_steps: 20}
 runner_wrapper: {use_clip_grad: true}
 eval_step_interval: 50
 

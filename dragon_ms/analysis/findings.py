@@ -13,6 +13,7 @@ from dragon_ms.analysis.neuron_graph import Wiring, study_wiring
 from dragon_ms.analysis.probe import record_activity
 from dragon_ms.analysis.runs import Run
 from dragon_ms.checkpoint import StoredModel, open_model
+from dragon_ms.checkpoint.merge import bdh_settings
 from dragon_ms.checkpoint.tensors import LazyTensor, stored_whole
 from dragon_ms.config.generation import GenerationSettings
 from dragon_ms.data import Tokenizer
@@ -77,7 +78,8 @@ def examine(run: Run, questions: Questions) -> Findings:
                     instantiate(stored, stored.settings.replace(fused_kernels=False)), ids
                 )
             with _noting(run, findings, "There is no graph"):
-                findings.wiring = study_wiring(stored.read("decoder"), stored.read("encoder"), questions.threshold)
+                encoder = stored.read("encoder") * bdh_settings(stored).gating.own_token_gains(stored.read)[:, None]
+                findings.wiring = study_wiring(stored.read("decoder"), encoder, questions.threshold)
     return findings
 
 

@@ -12,6 +12,14 @@ _BY_EPOCH = Refused("a checkpoint by its epoch (name its step folder in the path
 _BIASES = Refused("biases")
 
 _SKIP = "use_skip_data_by_global_norm"
+_SKIP_LIMITS = ("global_norm_spike_threshold", "global_norm_spike_count_threshold")
+_MONITORED = ("_format", "check_for_global_norm", "throughput_baseline", "print_struct", "health_checkpoint")
+_PLACES = [
+    (key, f"runner_wrapper.{key.rpartition('.')[2]}")
+    for key in (_SKIP, *(f"monitor_config.{each}" for each in _SKIP_LIMITS))
+]
+OTHER_PLACE = {one: other for pair in _PLACES for one, other in (pair, pair[::-1])}
+"""Dotted keys that state the same thing. An override of one drops the other."""
 
 TOP_LEVEL = Dialect(
     moved={_SKIP: f"runner_wrapper.{_SKIP}"},
@@ -265,19 +273,21 @@ def lift_paths(job: Any) -> Any:
 
 def gather_skip_keys(job: Any) -> Any:
     """MindFormers has the switch for skipping spikes at the top level, and its two limits in `monitor_config`."""
-    if not (isinstance(job, dict) and _SKIP in job):
+    if not isinstance(job, dict):
         return job
-    monitor, wrapper = job.get("monitor_config"), job.get("runner_wrapper") or {}
-    if not isinstance(wrapper, dict):
+    monitor, wrapper = job.get("monitor_config") or {}, job.get("runner_wrapper") or {}
+    if not (isinstance(monitor, dict) and isinstance(wrapper, dict)):
         return job
-    moved = {_SKIP: job[_SKIP]}
-    if isinstance(monitor, dict) and as_switch(job[_SKIP]) is True:
-        moved |= {key: it for key, it in monitor.items() if str(key).startswith("global_norm_spike") and it is not None}
+    moved, job = {_SKIP: job[_SKIP]} if _SKIP in job else {}, {key: job[key] for key in job if key != _SKIP}
+    if as_switch((wrapper | moved).get(_SKIP)) is True:
+        moved |= {key: monitor[key] for key in _SKIP_LIMITS if monitor.get(key) is not None}
+        if not any(as_switch(value) for key, value in monitor.items() if str(key).endswith(_MONITORED)):
+            job.pop("monitor_config", None)  # its manual sets monitor_on for the skip alone
     for key in moved.keys() & wrapper.keys():
         if moved[key] != wrapper[key]:
-            written = key if key == _SKIP else f"monitor_config.{key}"
-            raise BadKey(written, f"is {moved[key]}, but runner_wrapper.{key} is {wrapper[key]}; keep one of them")
-    return {key: job[key] for key in job if key != _SKIP} | {"runner_wrapper": wrapper | moved}
+            problem = f"is {moved[key]}, but runner_wrapper.{key} is {wrapper[key]}; keep one of them"
+            raise BadKey(OTHER_PLACE[f"runner_wrapper.{key}"], problem)
+    return job | {"runner_wrapper": wrapper | moved} if moved else job
 
 
 def nest_muon_keys(optimizer: Any) -> Any:

@@ -10,6 +10,7 @@ from typing import Any, get_args, get_origin
 from pydantic import SecretStr, TypeAdapter, ValidationError
 from pydantic.fields import FieldInfo
 
+from dragon_ms.config import dialects
 from dragon_ms.config.job import Config
 from dragon_ms.config.loader.errors import KeyPath, all_sections, own_names
 from dragon_ms.config.loader.yaml_file import Document, parse_yaml, read_yaml
@@ -43,6 +44,10 @@ def apply_overrides(document: Document, overrides: Overrides) -> None:
         path = tuple(key.split("."))
         if not all(path):
             raise ConfigError(f"override {key!r}: is not a key; write it like runner_config.max_steps=100")
+        if other := dialects.OTHER_PLACE.get(key):
+            section, _, name = other.rpartition(".")
+            if isinstance(table := document.values.get(section) if section else document.values, dict):
+                table.pop(name, None)
         parent, place = document.values, []
         for step in path[:-1]:
             slot = _slot(parent, step, key)

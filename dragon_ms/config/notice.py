@@ -54,7 +54,8 @@ def _is_wholly_fused(config: Config) -> bool:
     if not (isinstance(model, BDHSettings) and model.sequence_kernel.memory_system == "linear_attention"):
         return False
     in_cpp = config.context.device_target == "CPU" and model.compute_dtype == "float32"
-    return not model.variants and (model.fused_kernels is True or (model.fused_kernels == "auto" and in_cpp))
+    is_plain = all(key.startswith("gating") for key in model.variants)  # which adds nothing as wide as the neurons
+    return is_plain and (model.fused_kernels is True or (model.fused_kernels == "auto" and in_cpp))
 
 
 def _unused_in_layout(config: Config) -> Iterator[str]:

@@ -89,6 +89,8 @@ def shrink(config: Config, steps: int) -> Config:
         "optimizer.eps": 1e-3,
         "callbacks.CheckpointMonitor.remove_redundancy": config.checkpoint_monitor.remove_redundancy,
     }
+    if config.runner_wrapper.use_skip_data_by_global_norm:  # the real model's threshold might skip every step
+        overrides["runner_wrapper.global_norm_spike_threshold"] = 1e9
     if config.context.device_target == "Ascend":
         small["context"] = {key: value for key, value in job["context"].items() if key in _CONTEXT_KEYS}
         overrides["runner_config.sink_mode"] = config.runner_config.sink_mode

@@ -72,6 +72,7 @@ def test_an_unset_rotary_embedding_means_rope():
         ({"gating": on(), "sequence_kernel": "rwkv8_state_space"}, "forget_gate exists only for linear_attention"),
         ({"gating": on(), "y_neuron_recurrence": on()}, "gating cannot be combined with y_neuron_recurrence"),
         ({**gated(), **connector("attention_residual")}, "merge_predictions cannot be combined with attention_res"),
+        ({**gated(), "n_layer": 1}, "gating.merge_predictions needs at least two layers"),
         ({"gating": on(horizons=[1, 8])}, "horizons.* greater than 1"),
     ],
 )
@@ -85,6 +86,8 @@ def test_what_cannot_work_is_refused(keys, message):
     [
         ({}, "a write fades to 1/e in 1.0 to 1.4 tokens, by head", True),
         ({"rotary_embedding": "rope"}, "the memory never fades", False),
+        ({"alibi_slopes": [0, 0.5]}, "in 2.0 tokens, and in some heads never", False),
+        (gated(horizons=[1e5, 1e5]), "in 99,999 tokens", False),
         (gated("write_gate"), "the memory never fades", False),
         (gated(horizons=[8, 500]), "before training a write fades to 1/e in 7.5 to 499 tokens, by head", True),
         ({"sequence_kernel": "rwkv8_state_space"}, "the memory learns what to keep", True),

@@ -71,10 +71,18 @@ def test_spikes_in_a_row_stop_the_run_even_across_a_resume(train, job):
 
 
 def test_mindformers_keys_reach_the_wrapper():
-    monitor = {"monitor_on": False, "global_norm_spike_threshold": 2.0}
-    wrapper = parse_config({"use_skip_data_by_global_norm": True, "monitor_config": monitor}).runner_wrapper
-    assert (wrapper.global_norm_spike_threshold, wrapper.global_norm_spike_count_threshold) == (2, 10)
-    off = parse_config({"use_skip_data_by_global_norm": False, "monitor_config": monitor}).runner_wrapper
-    assert not off.use_skip_data_by_global_norm
+    def read(job, *overrides):
+        wrapper = parse_config(job, overrides).runner_wrapper
+        return wrapper.use_skip_data_by_global_norm, wrapper.global_norm_spike_threshold
+
+    skip = {"use_skip_data_by_global_norm": True}
+    monitor = {"monitor_on": True, "check_for_global_norm": False, "global_norm_spike_threshold": 2.0}
+    theirs = skip | {"monitor_config": monitor}
+    assert read(theirs) == read({"runner_wrapper": skip, "monitor_config": monitor}) == (True, 2)
+    assert read(theirs, "runner_wrapper.global_norm_spike_threshold=9") == (True, 9)
+    assert read(parse_config({}).to_mapping(), "use_skip_data_by_global_norm=true") == (True, 3)
+    assert read(theirs, "use_skip_data_by_global_norm=false", "monitor_config.monitor_on=false") == (False, 3)
+    with pytest.raises(ConfigError, match="state monitor"):
+        read(theirs, "monitor_config.local_loss_format=log")
     with pytest.raises(ConfigError, match="keep one of them"):
-        parse_config({"use_skip_data_by_global_norm": False, "runner_wrapper": GUARDED})
+        read({"use_skip_data_by_global_norm": False, "runner_wrapper": skip})

@@ -5,9 +5,14 @@ import json
 import numpy as np
 import pytest
 
-from dragon_ms.checkpoint import open_model
+from dragon_ms.checkpoint import CheckpointStore, open_model
+from dragon_ms.config import parse_config
+from dragon_ms.data import ByteTokenizer
 from dragon_ms.model.weights import initial_weights
+from dragon_ms.train.setup.transfer import first_weights
+from tests.checkpoint.helpers import SETTINGS
 from tests.inference.test_evaluation import IDS, golden_nats
+from tests.model.cases import lively_weights
 from tests.model.test_golden import GOLDEN
 from tests.train.conftest import RUN, flags_of, interrupt_after, records
 
@@ -36,6 +41,16 @@ def transfer(train, job):
         return weights_of("child"), weights_of("parent"), initial_weights(open_model("child").settings, 0)
 
     return run
+
+
+def test_matching_a_fresh_size_spares_what_starts_at_zero(job):
+    settings = SETTINGS.replace(gating={"enabled": True})
+    stored = lively_weights(settings)
+    ByteTokenizer().save(job / "gated/tokenizer")
+    CheckpointStore("gated").save(1, stored, {"model": settings.to_mapping()})
+    keys = {"load_checkpoint": "gated", "training.init_transfer.match_fresh_rms": True}
+    read = first_weights(parse_config({}, keys).with_model(settings), open_model("gated"), ByteTokenizer())
+    np.testing.assert_array_equal(read("gating.gate_weight", ...), stored["gating.gate_weight"])
 
 
 def test_the_backbones_rules_apply_in_order(transfer, job):

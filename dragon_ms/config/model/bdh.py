@@ -86,7 +86,7 @@ class BDHSettings(CoreSettings, dialect=dialects.BDH):
         own = (key for key in type(self).model_fields if key not in CoreSettings.model_fields)
         tables = {key: getattr(self, key) for key in own if key != "residual_connector"}
         tables["rollout_fast_steps_per_slow_step"] = FastSteps(count=self.fast_steps)
-        if self.gating.enabled and self.gating.merge_predictions and self.n_layer > 1:
+        if self.gating.enabled and self.gating.merge_predictions:
             tables["gating.merge_predictions"] = MergedPredictions(enabled=True)
         return {key: table for key, table in tables.items() if table is not None}
 
@@ -216,6 +216,7 @@ class BDHSettings(CoreSettings, dialect=dialects.BDH):
             "bdh_neuron_gain_kind": initialization.neuron_gains.kind,
             "bdh_topology_prior_kind": initialization.topology_prior.kind,
             "bdh_firing_target_kind": initialization.firing_targets.kind,
+            **({"gating": self.gating.to_mapping()} if self.gating.enabled else {}),
         }
 
     def layer_manifest(self, layer: int) -> dict[str, int]:
@@ -223,7 +224,8 @@ class BDHSettings(CoreSettings, dialect=dialects.BDH):
         return {"latent_total": block.latent_total, "latent_per_head": block.latent_per_head}
 
     def describe(self) -> str:
-        return f"{super().describe()}, {self.latent_total:,} neurons, {self.sequence_kernel.memory_system}"
+        parts = f"{self.latent_total:,} neurons", self.sequence_kernel.memory_system, *self.variants
+        return ", ".join((super().describe(), *parts))
 
     @property
     def layers_read_tokens(self) -> bool:
@@ -239,8 +241,7 @@ class BDHSettings(CoreSettings, dialect=dialects.BDH):
         return super().stream_axes(border)
 
     def forgets_within(self, tokens: int) -> bool:
-        log_decay = self.memory.log_decay(self)
-        return log_decay is None or max(log_decay) * tokens <= -1
+        return self.memory.forgets_within(self, tokens)
 
     def horizon(self) -> str:
         return self.memory.horizon(self)
@@ -311,4 +312,4 @@ def _within(table: str) -> Iterator[None]:
     try:
         yield
     except BadKey as error:
-        raise BadKey(f"{table}.{error.key}", str(error)) from None
+        raise BadKey(f"{table}.{error.key}".rstrip("."), str(error)) from None

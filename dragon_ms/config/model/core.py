@@ -130,6 +130,11 @@ class Memory(HasCell, ABC):
         """Each head's, a token, if the state is linear and the settings fix its decay. None: it learns to forget."""
         return None
 
+    def forgets_within(self, settings: "CoreSettings", tokens: int) -> bool:
+        """Whether training on so many tokens has shown it how to go on for ever."""
+        log_decay = self.log_decay(settings)
+        return log_decay is None or max(log_decay) * tokens <= -1
+
     def horizon(self, settings: "CoreSettings") -> str:
         """How long it remembers, for the log."""
         return "the memory learns what to keep"

@@ -1,6 +1,6 @@
 """Gated BDH: what `model_config.gating` adds to the block. Its Cells are in `model/bdh/variants/gating.py`."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Annotated, ClassVar
 
 import numpy as np
@@ -12,6 +12,7 @@ from dragon_ms.config.model.memories import LinearAttention
 from dragon_ms.config.model.specs import StateSpec, WeightSpec, filled
 
 Horizon = Annotated[float, Field(gt=1)]
+_LEARNABLE_HORIZON = 4  # training lengths. Gates that start within it were measured to hold up in long texts
 
 
 class Gating(Variant, Switched):
@@ -62,6 +63,11 @@ class Gating(Variant, Switched):
         convolution = ShortConvolution(self.conv_taps).flops_per_token(settings) if self.convolution else 0
         return 2 * settings.n_embd * settings.n_head * sum(self.gates) + convolution
 
+    def own_token_gains(self, read: Callable[[str], np.ndarray]) -> np.ndarray:
+        """[D or 1]: the factor with which a token's own channels reach the encoder, as a mean over the layers."""
+        gains = read("gating.conv_weight")[:, -1] if self.enabled and self.convolution else np.ones(1, np.float32)
+        return gains * read("gating.layer_gain").mean(0) if self.enabled and self.layer_gains else gains
+
     def check(self, settings: CoreSettings) -> None:
         if any(self.gates) and not isinstance(settings.memory, LinearAttention):
             raise BadKey(
@@ -90,13 +96,21 @@ class GatedAttention(LinearAttention):
     def log_decay(self, settings: CoreSettings) -> tuple[float, ...] | None:
         return None if self.gating.forget_gate else self.fixed_log_decay(settings)
 
+    def first_spans(self, settings: CoreSettings) -> np.ndarray:
+        """The tokens in which each head's memory fades to 1/e before training."""
+        first = np.log1p(-1 / np.geomspace(*self.gating.horizons, settings.n_head))
+        return -1 / (first + self.fixed_log_decay(settings))
+
+    def forgets_within(self, settings: CoreSettings, tokens: int) -> bool:
+        if not self.gating.forget_gate:
+            return super().forgets_within(settings, tokens)
+        return bool(self.first_spans(settings).max() <= _LEARNABLE_HORIZON * tokens)
+
     def horizon(self, settings: CoreSettings) -> str:
         if not self.gating.forget_gate:
             return super().horizon(settings)
-        spans = -1 / (
-            np.log1p(-1 / np.geomspace(*self.gating.horizons, settings.n_head)) + self.fixed_log_decay(settings)
-        )
-        return f"the gates learn what to keep; before training a write fades to 1/e in {self.spans(spans)}"
+        spans = self.in_words(self.first_spans(settings))
+        return f"the gates learn what to keep; before training a write fades to 1/e in {spans}"
 
 
 class ShortConvolution(Memory):
@@ -118,6 +132,10 @@ class MergedPredictions(LayerVariant):
     conflicts: ClassVar = dict.fromkeys(
         ("mhc", "attention_residual", "block_attention_residual"), "each decides what passes between the layers"
     )
+
+    def check(self, settings: CoreSettings) -> None:
+        if settings.n_layer == 1:
+            raise BadKey("", "needs at least two layers")
 
     def weights(self, settings: CoreSettings) -> dict[str, WeightSpec]:
         """Each layer but the first takes a share of the mixture: at the start, about three quarters."""

@@ -2,7 +2,7 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar, NamedTuple
@@ -42,15 +42,14 @@ class LinearAttention(Memory):
 
     def horizon(self, settings: CoreSettings) -> str:
         spans = [-1 / slope if slope else math.inf for slope in self.fixed_log_decay(settings)]
-        return "the memory never fades" if min(spans) == math.inf else f"a write fades to 1/e in {self.spans(spans)}"
+        return "the memory never fades" if min(spans) == math.inf else f"a write fades to 1/e in {self.in_words(spans)}"
 
     @staticmethod
-    def spans(by_head: Iterable[float]) -> str:
-        least, most = (
-            f"{span:.1f}" if span < 10 else f"{span:,.0f}"
-            for span in np.percentile([*by_head], [0, 100], method="nearest")
-        )
-        return f"{least} tokens" if least == most else f"{least} to {most} tokens, by head"
+    def in_words(spans: Collection[float]) -> str:
+        fading = [span for span in spans if span < math.inf]
+        least, most = (f"{span:.1f}" if span < 10 else f"{span:,.0f}" for span in (min(fading), max(fading)))
+        text = f"{least} tokens" if least == most else f"{least} to {most} tokens, by head"
+        return text if len(fading) == len(spans) else f"{text}, and in some heads never"
 
     def splits_single_neurons(self, settings: CoreSettings) -> bool:
         return settings.rotary_embedding != "pope"

@@ -113,7 +113,7 @@ class LogLine(Callback):
             f"loss:[{record.loss:5.6f}/{mean_loss:5.6f}]",
             f"per_step_time: {int(1000 * seconds)}ms",
             f"lr: {record.lr:.7g}",
-            f"overflow cond: {record.skipped}",
+            f"overflow cond: {not math.isfinite(record.grad_norm)}",
             f"loss_scale: {record.loss_scale}",
             f"global_norm: [{record.grad_norm:.7g}]",
             f"train_throughput_per_npu: {work.flops / seconds / 1e12:.3f}T",

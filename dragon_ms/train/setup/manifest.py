@@ -24,7 +24,7 @@ _OVERRIDE_KEYS = (
     *("sequence_kernel", "mamba", "residual_connector", "attention_residual", "block_attention_residual"),
     *("latent_fanout_schedule", "relu_threshold", "dropout", "normalization", "fused_kernels", "block_size"),
     *("rollout_fast_steps_per_slow_step", "rotary_embedding", "y_neuron_recurrence", "clocked_slow_memory"),
-    *("summary_memory", "mhc", "quant", "rho"),
+    *("summary_memory", "mhc", "quant", "rho", "gating"),
 )
 
 

@@ -77,7 +77,7 @@ class Transfer:
         weight, reference = self._source.read(name), self._reference(name)
         if rules.match_fresh_rms:
             own, wanted = _rms(weight), _rms(reference)
-            if own > _LEAST_RMS and math.isfinite(own + wanted):
+            if min(own, wanted) > _LEAST_RMS and math.isfinite(own + wanted):  # gates and biases start at zero
                 weight = weight * np.float32(wanted / own)
         weight = _blend(weight, reference, rules.backbone_blend_alpha)
         if rules.fresh_top_heads and self._specs[name].axes[0] == "h":
