@@ -21,7 +21,7 @@ from dragon_ms import runtime
 from dragon_ms.config import Config, load_config
 from dragon_ms.config.training.run import ContextSettings
 from dragon_ms.ops.backends.ascend import toolchain
-from dragon_ms.ops.backends.ascend.runner import Launch, Placeholder, Variant, numpy_type
+from dragon_ms.ops.backends.ascend.runner import KernelLaunch, KernelVariant, Placeholder, numpy_type
 from dragon_ms.planning.compiled_graph import CompiledGraph, Operation, read_graph
 from dragon_ms.planning.stage import dry_environment
 from dragon_ms.train.step.kernel_choice import job_calls, micro_batch_shape
@@ -92,11 +92,11 @@ def graph_bytes(graph: CompiledGraph) -> Bytes:
     return Bytes(sum(map(operator_bytes, graph.operations)), saved)
 
 
-def handed_over(launch: Launch) -> int:
+def handed_over(launch: KernelLaunch) -> int:
     """At these even sizes, all programs of a launch pass on the same."""
     from dragon_ms.verify.ascend.lowering import lower
 
-    module = lower(Variant.of(launch))
+    module = lower(KernelVariant.of(launch))
     if not module.workspace_bytes:
         return 0
     given = [arg for arg in launch.args if arg is not None]

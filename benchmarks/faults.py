@@ -63,7 +63,7 @@ class Launch:
         with self.log.open("a") as file:
             for stream in (sys.stdout, sys.stderr):
                 os.dup2(file.fileno(), stream.fileno())
-        sys.argv[0] = str(REPOSITORY / "run_dragon.py")  # so that compiled graphs are cached, as in a real launch
+        sys.modules["__main__"].__file__ = str(REPOSITORY / "run_dragon.py")  # so that graphs are cached
         sys.exit(dragon(words))
 
     @property

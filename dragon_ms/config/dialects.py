@@ -185,6 +185,8 @@ OPTIMIZER = Dialect(
         "grad_clip_norm": Refused("clipping each tensor alone (set runner_wrapper.use_clip_grad)", ()),
     },
 )
+# burn_dragon's lists name both encoders again, by the paper's names.
+MUON_TARGETS = {name: {"encoder", "encoder_v"} for name in ("decoder_x", "decoder_y")}
 RUNNER_WRAPPER = Dialect(
     ignored=("type", "local_norm", "print_separate_loss", "calculate_per_token_loss", "micro_batch_num"),
 )

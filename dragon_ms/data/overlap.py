@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dragon_ms.data.samples import Samples, Span
+from dragon_ms.data.samples import Samples, TokenSpan
 from dragon_ms.files.cache import Cache
 
 _PASSAGES = 1024
@@ -31,7 +31,7 @@ _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
 
 class _Passage(NamedTuple):
-    span: Span
+    span: TokenSpan
     document: int
     start: int
     """In the whole corpus."""
@@ -60,11 +60,13 @@ def overlap_fault(valid: Samples, train: Samples) -> str | None:
     )
 
 
-def _common_tokens(first: Span, second: Span) -> int:
+def _common_tokens(first: TokenSpan, second: TokenSpan) -> int:
     return max(min(first.end, second.end) - max(first.start, second.start), 0)
 
 
-def _cached_search(valid: Sequence[Span], shares: list[float], train: Sequence[Span]) -> tuple[float, int, int]:
+def _cached_search(
+    valid: Sequence[TokenSpan], shares: list[float], train: Sequence[TokenSpan]
+) -> tuple[float, int, int]:
     if sum(len(span.tokens) for span in (*valid, *train)) <= _QUICK_SEARCH_TOKENS:
         return _search(valid, shares, train)
 
@@ -76,7 +78,7 @@ def _cached_search(valid: Sequence[Span], shares: list[float], train: Sequence[S
     return share, source, place
 
 
-def _search(valid: Sequence[Span], shares: list[float], train: Sequence[Span]) -> tuple[float, int, int]:
+def _search(valid: Sequence[TokenSpan], shares: list[float], train: Sequence[TokenSpan]) -> tuple[float, int, int]:
     """The share of the validation tokens that is found, and the numbers of two spans that have some in common."""
     drawn = _draw(valid, shares)
     passages = [passage for passage in drawn if _is_telling(passage.tokens)]
@@ -103,7 +105,7 @@ def _search(valid: Sequence[Span], shares: list[float], train: Sequence[Span]) -
     return max(share, np.count_nonzero(places >= 0) / (len(passages) + too_plain)), source, int(places[found])
 
 
-def _draw(valid: Sequence[Span], shares: list[float]) -> list[_Passage]:
+def _draw(valid: Sequence[TokenSpan], shares: list[float]) -> list[_Passage]:
     """Each is a short document, or a piece of a long one. A document's last token, often a marker, is left out."""
     passages = []
     for position in np.interp((np.arange(_PASSAGES) + 0.5) / _PASSAGES, np.cumsum([0, *shares]), range(len(valid) + 1)):
@@ -122,12 +124,12 @@ def _is_telling(tokens: np.ndarray) -> bool:
     return len(tokens) >= _SHORTEST_PASSAGE and tokens.tobytes().find(tokens[: len(tokens) // 2].tobytes(), 1) < 0
 
 
-def _document_at(span: Span, token: int) -> int:
+def _document_at(span: TokenSpan, token: int) -> int:
     # np.searchsorted would copy the offsets, which lie unaligned in the index.
     return bisect.bisect_right(span.byte_offsets, token * span.tokens.itemsize) - 1
 
 
-def _first_token(span: Span, document: int) -> int:
+def _first_token(span: TokenSpan, document: int) -> int:
     return int(span.byte_offsets[document]) // span.tokens.itemsize if document < len(span.byte_offsets) else span.end
 
 
@@ -165,7 +167,7 @@ class _Table:
         return (hashes >> np.uint64(46)).view(np.int64)
 
 
-def _count(passages: Sequence[_Passage], spans: Sequence[Span]) -> Iterator[tuple[int, np.ndarray]]:
+def _count(passages: Sequence[_Passage], spans: Sequence[TokenSpan]) -> Iterator[tuple[int, np.ndarray]]:
     """Each span's number, and how often each passage stands in what is read of it.
 
     A passage is known by its first and last window of the widest power of two that fits, and by their distance.
@@ -203,7 +205,9 @@ def _blocks(tokens: np.ndarray, share: float) -> Iterator[np.ndarray]:
     return (tokens[number * _BLOCK : (number + 1) * _BLOCK + _PASSAGE_TOKENS] for number in numbers)
 
 
-def _search_by_lengths(passages: Sequence[_Passage], train: Sequence[Span], places: np.ndarray, run: int) -> np.ndarray:
+def _search_by_lengths(
+    passages: Sequence[_Passage], train: Sequence[TokenSpan], places: np.ndarray, run: int
+) -> np.ndarray:
     """Looks for each passage wherever `run` training documents have the lengths of those around it.
 
     Notes the spans in `places`, and returns whether all such documents were read: for common lengths they are not.

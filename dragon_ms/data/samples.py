@@ -87,7 +87,7 @@ class CorpusShare(NamedTuple):
     tokens: int
 
 
-class Span(NamedTuple):
+class TokenSpan(NamedTuple):
     """The run of a corpus's tokens that samples are cut from."""
 
     name: str
@@ -125,7 +125,7 @@ class Samples(ABC):
     def corpus_shares(self) -> list[CorpusShare]:
         """The corpora that the samples come from."""
 
-    def spans(self) -> list[Span]:
+    def spans(self) -> list[TokenSpan]:
         """The stored tokens that the samples come from."""
         return []
 

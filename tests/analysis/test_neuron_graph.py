@@ -12,9 +12,9 @@ from dragon_ms.errors import DragonError
 LARGE_MODEL = """
 import numpy as np
 from dragon_ms.analysis.neuron_graph import study_wiring
-from dragon_ms.train.setup.autotune import peak_memory
 decoder, encoder = np.random.default_rng(0).standard_normal((2, 4, 256, 8192), np.float32)
-print(study_wiring(decoder.transpose(0, 2, 1), encoder).edges, peak_memory("CPU")["in_use_mb"])
+edges = study_wiring(decoder.transpose(0, 2, 1), encoder).edges
+print(edges, int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) / 1024)
 """
 
 

@@ -69,7 +69,16 @@ def compile_sunk(config, rank):
 @pytest.mark.parametrize(("words", "shape"), [("data+neurons+pipeline", (2, 32)), rare("data+neurons+context", (2, 8))])
 def test_the_partitioned_graph_reads_a_ranks_own_slices_from_the_queue(words, shape, tmp_path):
     config = job(words, output_dir=str(tmp_path), **{"context.device_target": "Ascend"})
-    run_together([Task("rank 5", partial(compile_sunk, config, 5), tmp_path / "log", dry_environment(5, 8, tmp_path))])
+    run_together(
+        [
+            Task(
+                "rank 5",
+                partial(compile_sunk, config, 5),
+                tmp_path / "log",
+                dry_environment(5, 8, tmp_path, backend=False),
+            )
+        ]
+    )
     (dump,) = tmp_path.rglob("*_validate_*.ir")
     (reading,) = [step for step in read_graph(dump.read_text()).operations if step.name == "GetNext"]
     assert [tensor.shape for tensor in reading.outputs] == [shape] * 6

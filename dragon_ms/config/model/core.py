@@ -187,7 +187,7 @@ class CoreSettings(Architecture):
     initialization: Initialization = Field(default_factory=initialization_without_table)
     """The first weights. Without this table: `simple_normal`, `depth_scaled` and `heavy_tailed_log_normal`."""
     sequence_kernel: Chosen[SequenceKernel] = Field(default_factory=lambda: SequenceKernel.model_validate({}))
-    """The memory."""
+    """The memory: a name, or a table with `memory_system` (also `family` or `type`) and that memory's own keys."""
     mamba: MambaSettings = Field(default_factory=MambaSettings)
     """Settings of the Mamba memories."""
     rollout_fast_steps_per_slow_step: Literal[1, 2, 4, 8, 16] = 1

@@ -116,6 +116,8 @@ class GatedAttention(LinearAttention):
 class ShortConvolution(Memory):
     """The convolution before the encoder, which remembers a window of tokens."""
 
+    window: int
+
     def __init__(self, taps: int, views: int = 1) -> None:
         self.window, self.views = taps, views
 

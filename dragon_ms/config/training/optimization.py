@@ -47,8 +47,7 @@ class MuonSettings(Section):
             if spec.trainable and len(spec.shape) in (2, 3)
         }
         known = set(matrices.values())
-        if {"encoder", "encoder_v"} <= set(wanted):  # burn_dragon's lists name these two again, by the paper's names
-            known |= {"decoder_x", "decoder_y"}
+        known |= {other for other, own in dialects.MUON_TARGETS.items() if own <= set(wanted)}
         if absent := [name for name in wanted if name not in known]:
             raise ConfigError(
                 f"optimizer.muon.target_modules names {', '.join(absent)}, but this model's matrices are "

@@ -6,7 +6,7 @@ import numpy as np
 
 from dragon_ms.data.megatron.packed import Gatherer, PackedSamples, check_index_fits
 from dragon_ms.data.native_loops import blend
-from dragon_ms.data.samples import CorpusShare, Samples, Span
+from dragon_ms.data.samples import CorpusShare, Samples, TokenSpan
 from dragon_ms.files.cache import Cache
 
 _BYTES_A_SAMPLE = 10  # an int16 for its corpus, and an int64 for its number there
@@ -49,7 +49,7 @@ class BlendedSamples(Samples):
         corpora = self.corpus_of_sample[places]
         return self._gatherer.rows(corpora, rounds * self._limits[corpora] + self._number_in_corpus[places].astype(int))
 
-    def spans(self) -> list[Span]:
+    def spans(self) -> list[TokenSpan]:
         return [span for part in self._parts for span in part.spans()]
 
     def corpus_shares(self) -> list[CorpusShare]:

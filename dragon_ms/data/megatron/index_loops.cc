@@ -1,4 +1,4 @@
-// The sequential loops that build Megatron's indices. index_loops.py holds their Python twins.
+// The sequential loops that build Megatron's indices. native_loops.py holds their Python twins.
 
 #include <algorithm>
 #include <cstdint>

@@ -10,7 +10,7 @@ import numpy as np
 from dragon_ms.data.megatron.blend import BlendedSamples, normalize
 from dragon_ms.data.megatron.indexed import IndexedCorpus
 from dragon_ms.data.megatron.packed import PackedSamples, Packing
-from dragon_ms.data.samples import CorpusShare, SampleRules, Samples, Span
+from dragon_ms.data.samples import CorpusShare, SampleRules, Samples, TokenSpan
 from dragon_ms.errors import DataError
 from dragon_ms.files.cache import Cache
 
@@ -126,7 +126,7 @@ class FirstSamples(Samples):
     def corpus_shares(self) -> list[CorpusShare]:
         return self._samples.corpus_shares()
 
-    def spans(self) -> list[Span]:
+    def spans(self) -> list[TokenSpan]:
         return self._samples.spans()
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from dragon_ms.data.megatron.indexed import CODE_OF_TYPE, IndexedCorpus
 from dragon_ms.data.native_loops import Shuffler, native_function
-from dragon_ms.data.samples import PADDING, CorpusShare, SampleRules, Samples, Span
+from dragon_ms.data.samples import PADDING, CorpusShare, SampleRules, Samples, TokenSpan
 from dragon_ms.errors import DataError
 from dragon_ms.files.cache import Cache
 from dragon_ms.model.capacity import machine_bytes
@@ -137,7 +137,7 @@ class PackedSamples(Samples):
         self.packed = PackedCorpus(corpus, rules.seq_length + packing.extra_token, **index)
         self._gatherer, start = Gatherer([self.packed], rules), corpus.first_token(packing.first_sequence)
         tokens = corpus.tokens[start : start + packing.tokens]
-        self._span = Span(str(corpus.prefix), corpus_digest, start, tokens, corpus.byte_offsets)
+        self._span = TokenSpan(str(corpus.prefix), corpus_digest, start, tokens, corpus.byte_offsets)
 
     def tokens(self, numbers: np.ndarray) -> np.ndarray:
         return self._gatherer.rows(np.zeros_like(numbers), numbers)
@@ -145,7 +145,7 @@ class PackedSamples(Samples):
     def corpus_shares(self) -> list[CorpusShare]:
         return [CorpusShare(self._span.name, 1.0, len(self._span.tokens))]
 
-    def spans(self) -> list[Span]:
+    def spans(self) -> list[TokenSpan]:
         return [self._span]
 
 

@@ -1,4 +1,4 @@
-// The two passes that turn stored tokens into a batch. gather.py and samples.py hold their NumPy twins.
+// The two passes that turn stored tokens into a batch. packed.py and samples.py hold their NumPy twins.
 
 #include <algorithm>
 #include <cstdint>
@@ -31,7 +31,7 @@ struct Indices {
   }
 };
 
-// A corpus and its sample index, as `_describe` in gather.py lays them out.
+// A corpus and its sample index, as `_describe` in packed.py lays them out.
 struct PackedCorpus {
   const char *tokens, *lengths, *byte_offsets;
   int64_t type_code, tokens_read;

@@ -11,7 +11,7 @@ from dragon_ms.config.data import TextDataLoader
 from dragon_ms.data.ingest.preprocess import write_documents
 from dragon_ms.data.megatron.indexed import IndexedCorpus
 from dragon_ms.data.megatron.indexed_writer import CorpusWriter, dtype_for
-from dragon_ms.data.samples import LEAST_VALIDATION_TOKENS, Loader, Phase, SampleRules, Samples, Span
+from dragon_ms.data.samples import LEAST_VALIDATION_TOKENS, Loader, Phase, SampleRules, Samples, TokenSpan
 from dragon_ms.data.text.sources import TextFiles
 from dragon_ms.data.text.windows import RandomWindows, SpreadWindows, StreamWindows
 from dragon_ms.data.tokenizers import TextLoss, Tokenizer
@@ -100,7 +100,7 @@ class TextLoader(Loader):
             start = self._train_tokens()
         else:
             start, default_tokens = 0, len(tokens)
-        span = Span(source.name, self._digest, start, tokens[start:], self.corpus.byte_offsets)
+        span = TokenSpan(source.name, self._digest, start, tokens[start:], self.corpus.byte_offsets)
         if source.validation_files:  # other files, so they may well repeat the training text
             span = span._replace(name=f"the validation_files of {source.name}", digest=f"{self._digest} validation")
         if len(span.tokens) >= 2:
@@ -124,7 +124,7 @@ class TextLoader(Loader):
             lines.append(f"Dropped {self._dropped:,} records of {name} that have fewer than two tokens")
         return lines
 
-    def _train_span(self) -> Span:
+    def _train_span(self) -> TokenSpan:
         tokens, window = self.corpus.tokens, self._rules.seq_length + 1
         count, needed = (self._train_tokens(), window) if self._source.validation_files else (len(tokens), window + 1)
         if count == 0:
@@ -134,7 +134,7 @@ class TextLoader(Loader):
                 f"The corpus {self._source.name} is too short: it has {count:,} tokens, and seq_length {window - 1} "
                 f"needs at least {needed:,}. Add text, or lower model.model_config.seq_length."
             )
-        return Span(self._source.name, self._digest, 0, tokens[: self._train_tokens()], self.corpus.byte_offsets)
+        return TokenSpan(self._source.name, self._digest, 0, tokens[: self._train_tokens()], self.corpus.byte_offsets)
 
     def _train_tokens(self) -> int:
         corpus, window = self.corpus, self._rules.seq_length + 1

@@ -6,14 +6,14 @@ from abc import abstractmethod
 
 import numpy as np
 
-from dragon_ms.data.samples import PADDING, CorpusShare, SampleRules, Samples, Span
+from dragon_ms.data.samples import PADDING, CorpusShare, SampleRules, Samples, TokenSpan
 from dragon_ms.randomness import draw_below
 
 
 class Windows(Samples):
     """Samples that are slices of `span`."""
 
-    def __init__(self, span: Span, rules: SampleRules, length: int) -> None:
+    def __init__(self, span: TokenSpan, rules: SampleRules, length: int) -> None:
         super().__init__(rules, length)
         self._span = span
 
@@ -24,7 +24,7 @@ class Windows(Samples):
     def corpus_shares(self) -> list[CorpusShare]:
         return [CorpusShare(self._span.name, 1.0, len(self._span.tokens))]
 
-    def spans(self) -> list[Span]:
+    def spans(self) -> list[TokenSpan]:
         return [self._span]
 
     def tokens(self, numbers: np.ndarray) -> np.ndarray:
@@ -38,7 +38,7 @@ class RandomWindows(Windows):
 
     endless = True
 
-    def __init__(self, span: Span, rules: SampleRules, seed: int, document_length: int | None = None) -> None:
+    def __init__(self, span: TokenSpan, rules: SampleRules, seed: int, document_length: int | None = None) -> None:
         super().__init__(span, rules, math.ceil(len(span.tokens) / rules.seq_length))
         self._seed = seed
         self._document_length = document_length or len(span.tokens)
@@ -52,7 +52,7 @@ class RandomWindows(Windows):
 class SpreadWindows(Windows):
     """Fixed windows from the span's first token to its last, enough to score `tokens`. None is scored twice."""
 
-    def __init__(self, span: Span, rules: SampleRules, tokens: int) -> None:
+    def __init__(self, span: TokenSpan, rules: SampleRules, tokens: int) -> None:
         super().__init__(span, rules, math.ceil(min(tokens, len(span.tokens) - 1) / rules.seq_length))
 
     def starts(self, numbers: np.ndarray) -> np.ndarray:
@@ -70,7 +70,7 @@ class StreamWindows(Windows):
 
     endless = True
 
-    def __init__(self, span: Span, rules: SampleRules, seed: int, stride: int, rows: int) -> None:
+    def __init__(self, span: TokenSpan, rules: SampleRules, seed: int, stride: int, rows: int) -> None:
         self.documents = len(span.tokens) // stride
         super().__init__(span, rules, math.ceil(self.documents / rows) * rows)
         self._seed, self._stride = seed, stride

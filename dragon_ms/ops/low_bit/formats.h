@@ -1,4 +1,4 @@
-// The quantisers. They follow `quantisers.py` operation by operation, so that codes and scales have the same bits.
+// The quantisers. They follow `formats.py` operation by operation, so that codes and scales have the same bits.
 #pragma once
 
 #include <cmath>

@@ -162,7 +162,7 @@ def _collective_spec(layout: Layout, nodes: int) -> Json:
 
 def _pipeline_spec(config: Config, layout: Layout) -> Json:
     enabled, pipeline, chunks = layout.stages > 1, config.parallel.pipeline_config, layout.partition.interleave
-    shares_weights = isinstance(config.model_settings, BDHSettings)
+    shares_weights = any(spec.is_shared for spec in config.model_settings.weights(vocabulary=1).values())
     of_a_pipeline = {
         "pipeline_schedule": "interleaved_1f1b" if layout.scheduler == "1f1b" and chunks > 1 else layout.scheduler,
         "pipeline_partition": "layer_contiguous" if chunks == 1 else "layer_interleaved",

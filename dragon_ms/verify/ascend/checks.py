@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from dragon_ms.ops.backends.ascend.calls import Call, worst_error
-from dragon_ms.ops.backends.ascend.runner import Launch, Runner, Variant, poisoned
+from dragon_ms.ops.backends.ascend.runner import KernelLaunch, KernelVariant, Runner, poisoned
 from dragon_ms.verify.ascend import hivm
 from dragon_ms.verify.ascend.interpreter import Interpreter
 from dragon_ms.verify.ascend.lowering import CHIPS, Rejected, lower
@@ -30,7 +30,7 @@ class Simulator:
         return poisoned(shape, dtype)
 
     def launch(self, kernel: Any, programs: int, *args: Any, **constants: Any) -> None:
-        module = lower(Variant.of(Launch(kernel, programs, args, constants)), self.chip)
+        module = lower(KernelVariant.of(KernelLaunch(kernel, programs, args, constants)), self.chip)
         given = [arg for arg in args if arg is not None]
         copies = [arg.copy() if isinstance(arg, np.ndarray) else arg for arg in given]
         try:
@@ -67,17 +67,17 @@ class Report:
 class _Recorded:
     def __init__(self, runner: Runner) -> None:
         self.runner, self.empty = runner, runner.empty
-        self.launches: list[Launch] = []
+        self.launches: list[KernelLaunch] = []
 
     def launch(self, kernel: Any, programs: int, *args: Any, **constants: Any) -> None:
         self.runner.launch(kernel, programs, *args, **constants)
-        self.launches.append(Launch(kernel, programs, args, constants))
+        self.launches.append(KernelLaunch(kernel, programs, args, constants))
 
 
-def compiled(launches: Iterable[Launch], chip: str = CHIPS[0]) -> Report:
+def compiled(launches: Iterable[KernelLaunch], chip: str = CHIPS[0]) -> Report:
     """The second check alone, which works at any size."""
     report = Report()
-    for variant in dict.fromkeys(map(Variant.of, launches)):
+    for variant in dict.fromkeys(map(KernelVariant.of, launches)):
         try:
             module = lower(variant, chip)
         except Rejected as reason:

@@ -18,7 +18,7 @@ from triton.backends.ascend import compiler as ascend
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from dragon_ms.ops.backends.ascend.runner import Variant
+from dragon_ms.ops.backends.ascend.runner import KernelVariant
 from dragon_ms.ops.backends.ascend.tiles import LANGUAGE_LOCK
 from dragon_ms.verify.ascend import hivm
 
@@ -47,7 +47,7 @@ class Rejected(Exception):
 
 
 @functools.cache
-def lower(variant: Variant, chip: str = CHIPS[0]) -> hivm.Module:
+def lower(variant: KernelVariant, chip: str = CHIPS[0]) -> hivm.Module:
     """The compiler's output, with on-chip addresses and flags planned. Raises Rejected."""
     try:
         return hivm.parse(_to_hivm(_to_linalg(variant, chip), chip))
@@ -55,7 +55,7 @@ def lower(variant: Variant, chip: str = CHIPS[0]) -> hivm.Module:
         raise Rejected(f"{variant.kernel.__name__} {dict(variant.constants)} for {chip}: {error}") from None
 
 
-def _to_linalg(variant: Variant, chip: str) -> str:
+def _to_linalg(variant: KernelVariant, chip: str) -> str:
     backend = ascend.AscendBackend(GPUTarget("npu", chip, 0))
     options = backend.parse_options({})
     types = dict(zip(variant.kernel.arg_names, variant.types, strict=False))

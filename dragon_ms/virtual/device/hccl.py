@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dragon_ms.virtual.device.faults import Fault
-from dragon_ms.virtual.device.memory import Memory
+from dragon_ms.virtual.device.memory import DeviceMemory
 from dragon_ms.virtual.device.tensors import BFLOAT16, widened
 
 _NAMES = "int8 int16 int32 float16 float32 int64 uint64 uint8 uint16 uint32 float64"  # HcclDataType
@@ -59,7 +59,7 @@ class Communicator:
     def close(self) -> None:
         self._transport.close()
 
-    def run(self, call: Collective, memory: Memory) -> None:
+    def run(self, call: Collective, memory: DeviceMemory) -> None:
         dtype = _TYPES[call.type]
 
         def view(address: int, parts: int = 1) -> np.ndarray:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from dragon_ms.virtual.device.faults import Fault
-from dragon_ms.virtual.device.memory import Memory
+from dragon_ms.virtual.device.memory import DeviceMemory
 from dragon_ms.virtual.device.tensors import BFLOAT16
 
 POINTERS: dict[str, np.dtype] = {
@@ -19,7 +19,7 @@ POINTERS: dict[str, np.dtype] = {
 
 
 def run_kernel(
-    memory: Memory, module: str, name: str, programs: int, arguments: list[Any], constants: dict[str, Any]
+    memory: DeviceMemory, module: str, name: str, programs: int, arguments: list[Any], constants: dict[str, Any]
 ) -> None:
     """An argument is a number, None, or a tensor's type, shape and address."""
     from dragon_ms.verify.ascend.interpreter import Interpreter

@@ -85,7 +85,7 @@ class _Range:
     is_mapped: bytearray  # by page
 
 
-class Memory:
+class DeviceMemory:
     def __init__(self) -> None:
         self._ranges: list[_Range] = []  # in the order of their starts
         self._mapped: dict[int, int] = {}

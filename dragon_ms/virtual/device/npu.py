@@ -16,7 +16,7 @@ from dragon_ms.virtual.device.data_queue import DataQueue
 from dragon_ms.virtual.device.faults import Fault, NoSuchDevice
 from dragon_ms.virtual.device.hccl import Collective, Communicator
 from dragon_ms.virtual.device.kernels import POINTERS, run_kernel
-from dragon_ms.virtual.device.memory import Ledger, Memory
+from dragon_ms.virtual.device.memory import DeviceMemory, Ledger
 from dragon_ms.virtual.device.operators import ACLNN, run_aclop, store
 from dragon_ms.virtual.device.streams import Stream, Task, aside
 from dragon_ms.virtual.device.tensors import Tensor, acl_type
@@ -33,7 +33,7 @@ class Npu:
         self._number: int | None = None
         self._ledger: Ledger | None = None
         self._trace: TextIO | None = None
-        self._memory = Memory()
+        self._memory = DeviceMemory()
         self.reserve, self.release = self._memory.reserve, self._memory.release
         self.map, self.unmap = self._memory.map, self._memory.unmap
         self._streams: dict[int, Stream] = defaultdict(Stream)

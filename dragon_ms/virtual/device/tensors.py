@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 
 from dragon_ms.virtual.device.faults import Fault
-from dragon_ms.virtual.device.memory import Memory
+from dragon_ms.virtual.device.memory import DeviceMemory
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 MOST_AXES = 8
@@ -40,7 +40,7 @@ class Tensor(NamedTuple):
     def __str__(self) -> str:
         return f"{ACL_TYPES.get(self.type, 'none')}{self.shape}"
 
-    def view(self, memory: Memory) -> np.ndarray:
+    def view(self, memory: DeviceMemory) -> np.ndarray:
         dtype, count = acl_type(self.type), math.prod(self.shape)
         if len(self.shape) > MOST_AXES:
             raise Fault(f"a tensor has at most {MOST_AXES} axes")

@@ -12,7 +12,7 @@ pytest.importorskip("ascendnpuir", reason=compiler_missing())
 import triton.language as tl
 
 from dragon_ms.ops.backends.ascend.calls import Call, worst_error
-from dragon_ms.ops.backends.ascend.runner import Launch, Placeholder, Variant, numpy_type
+from dragon_ms.ops.backends.ascend.runner import KernelLaunch, KernelVariant, Placeholder, numpy_type
 from dragon_ms.ops.backends.ascend.tiles import counting, kernel, load_tile, store_tile
 from dragon_ms.ops.bdh.encode import EncodeSpec
 from dragon_ms.verify.ascend import checks, hivm, lowering
@@ -58,7 +58,7 @@ def attention_error(runner, dtype, mended):
 
 
 def vector_launch(function, size):
-    return Launch(function, 1, (Placeholder((size,), "float32"),) * 2, {"SIZE": size})
+    return KernelLaunch(function, 1, (Placeholder((size,), "float32"),) * 2, {"SIZE": size})
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -67,7 +67,7 @@ def test_the_miscompiled_textbook_form_passes_two_checks_and_fails_the_third(dty
     operands = (*[Placeholder((LENGTH, SIZE), dtype)] * 4, LENGTH)
 
     assert attention_error(Interpreter(), dtype, mended=False) < tolerance
-    assert not checks.compiled([Launch(textbook_attention, 1, operands, {"MENDED": False, "SIZE": SIZE})]).faults
+    assert not checks.compiled([KernelLaunch(textbook_attention, 1, operands, {"MENDED": False, "SIZE": SIZE})]).faults
     assert attention_error(Simulator(), dtype, mended=False) > 0.5
     assert attention_error(Simulator(), dtype, mended=True) < tolerance
 
@@ -79,7 +79,7 @@ def test_a_buffer_overflow_is_reported_with_its_size():
 
 def test_a_scalar_loop_is_reported():
     assert checks.compiled([vector_launch(running_sum, 256)]).faults == ["running_sum has 1 scalar loops"]
-    assert hivm.scalar_loops(lowering.lower(Variant.of(vector_launch(copy, 256)))) == 0
+    assert hivm.scalar_loops(lowering.lower(KernelVariant.of(vector_launch(copy, 256)))) == 0
 
 
 @pytest.mark.parametrize(("runner", "error"), [(Interpreter(), IndexError), (Simulator(), hivm.Fault)])

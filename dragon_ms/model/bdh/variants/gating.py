@@ -34,7 +34,7 @@ class GatedAttentionCell(LinearAttentionCell):
         self.weight, self.bias, self.heads = weights["gating.gate_weight"], weights["gating.gate_bias"], settings.n_head
         fixed = GatedAttention(settings.gating).fixed_log_decay(settings)
         self.fixed = Tensor(np.reshape(fixed, (-1, 1, 1, 1)), ms.float32) if any(fixed) else None
-        self.signs = Tensor(-np.float32(settings.gating.gates).reshape(2, 1))  # a gate that is off stays open
+        self.signs = Tensor(-np.array(settings.gating.gates, np.float32).reshape(2, 1))  # a gate that is off stays open
         self.project, self.add_bias = Product("r_", "__", "float32"), over(ops.Add(), "r_", "_")
         self.negate, self.softplus = over(ops.Neg(), "r_"), over(ops.Softplus(), "r_")
         self.heads_first, self.sign = over(ops.Transpose(), "b___"), over(ops.Mul(), "hb__", "__")
@@ -73,8 +73,9 @@ class EncoderInput(nn.Cell):
         super().__init__()
         settings, weights, backend, layer, _ = site
         gating, width = settings.gating, settings.n_embd
-        self.gain = LayerRow(weights["gating.layer_gain"], layer) if gating.layer_gains else None
-        self.bias = LayerRow(weights["gating.layer_bias"], layer) if gating.layer_gains else None
+        self.has_gains = gating.layer_gains
+        if gating.layer_gains:
+            self.gain, self.bias = (LayerRow(weights[f"gating.layer_{name}"], layer) for name in ("gain", "bias"))
         self.weight, self.no_bias = weights.get("gating.conv_weight"), ops.zeros(width, ms.float32)
         self.affine, self.scale = Affine("bsd"), over(ops.Mul(), "__", "__")
         if gating.convolution:
@@ -84,9 +85,9 @@ class EncoderInput(nn.Cell):
         self, x: None, u: Tensor, state: LayerState | None, positions: Tensor, resets: Tensor, lengths: Tensor
     ) -> tuple[Tensor, LayerState | None]:
         if self.weight is None:
-            return u if self.gain is None else self.affine(u, self.gain(), self.bias()), state
+            return self.affine(u, self.gain(), self.bias()) if self.has_gains else u, state
         weight, bias = self.weight, self.no_bias
-        if self.gain is not None:
+        if self.has_gains:
             weight, bias = self.scale(weight, self.gain().reshape(-1, 1)), self.bias()
         window = ops.zeros(u.shape[:1] + weight.shape, ms.float32) if state is None else state[0]
         z, window = self.convolve(u, weight, bias, resets, lengths, window)

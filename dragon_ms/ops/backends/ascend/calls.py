@@ -13,12 +13,12 @@ import numpy as np
 from dragon_ms.ops.backends import MicroBatchShape
 from dragon_ms.ops.backends.ascend.runner import (
     Array,
-    Launch,
+    KernelLaunch,
+    KernelVariant,
     Placeholder,
     Runner,
     Tracer,
     Unsupported,
-    Variant,
     numpy_type,
 )
 from dragon_ms.ops.core.reference import as_tuple, relative_error
@@ -144,14 +144,14 @@ class Call:
     def _case(self, values: Values) -> Case:
         return self.spec.module("ascend_kernels").case(self.spec, values, self.rows, self.length, self.carried)
 
-    def launches(self) -> list[Launch]:
+    def launches(self) -> list[KernelLaunch]:
         """Those of the forward and the backward pass, without any values. Raises Unsupported."""
         tracer = Tracer()
         self._case(Shapes(self.spec.compute_dtype)).run(tracer)
         return tracer.launches
 
-    def variants(self) -> set[Variant]:
-        return set(map(Variant.of, self.launches()))
+    def variants(self) -> set[KernelVariant]:
+        return set(map(KernelVariant.of, self.launches()))
 
     def unsupported(self) -> str | None:
         try:

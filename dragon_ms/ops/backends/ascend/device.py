@@ -23,7 +23,7 @@ Launches = Callable[..., tuple[Array, ...]]  # (runner, *tensors) -> tensors
 _serial = itertools.count()
 
 
-class Device:
+class DeviceRunner:
     """A Runner on MindSpore's tensors."""
 
     def __init__(self) -> None:
@@ -43,7 +43,7 @@ class Device:
 
 def device_primitive(name: str, launches: Launches, inputs: int) -> Any:
     """A primitive that takes `inputs` tensors and returns a tuple."""
-    runner: Runner = Device()
+    runner: Runner = DeviceRunner()
 
     def call(*tensors: Tensor) -> tuple[Tensor, ...]:
         return launches(runner, *(_on_device(tensor).contiguous() for tensor in tensors))

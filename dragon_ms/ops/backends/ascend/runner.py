@@ -56,7 +56,7 @@ class Placeholder:
 
 
 @dataclass(frozen=True)
-class Launch:
+class KernelLaunch:
     kernel: Any
     programs: int
     args: tuple[Any, ...]
@@ -64,7 +64,7 @@ class Launch:
 
 
 @dataclass(frozen=True)
-class Variant:
+class KernelVariant:
     """What tells one compiled kernel from another. Sizes are run-time arguments, so they are not part of it."""
 
     kernel: Any
@@ -72,7 +72,7 @@ class Variant:
     constants: tuple[tuple[str, Any], ...]
 
     @classmethod
-    def of(cls, launch: Launch) -> Variant:
+    def of(cls, launch: KernelLaunch) -> KernelVariant:
         return cls(launch.kernel, tuple(map(_argument_type, launch.args)), tuple(sorted(launch.constants.items())))
 
 
@@ -88,7 +88,7 @@ def _argument_type(value: Any) -> str | None:
 class Tracer:
     """Records launches without running them, which gives output shapes and finds what a device would refuse."""
 
-    launches: list[Launch] = field(default_factory=list)
+    launches: list[KernelLaunch] = field(default_factory=list)
 
     def empty(self, shape: tuple[int, ...], dtype: str) -> Placeholder:
         return Placeholder(tuple(shape), dtype)
@@ -102,4 +102,4 @@ class Tracer:
             # Kernels count a tensor's rows in 32 bits, and only its elements in 64.
             if isinstance(arg, Placeholder) and math.prod(arg.shape[:-1]) >= 2**31:
                 raise Unsupported(f"{kernel.__name__} cannot index a tensor of shape {arg.shape}")
-        self.launches.append(Launch(kernel, programs, args, constants))
+        self.launches.append(KernelLaunch(kernel, programs, args, constants))

@@ -74,9 +74,9 @@ def backward(
 
 class _AttentionCase(Case):
     def run(self, runner: Runner) -> dict[str, Array]:
-        inputs = (runner, self.spec, *self.inputs.values(), *self.constants)
-        outputs = forward(*inputs)
-        return self.named(outputs, backward(*inputs, *self.slopes.values(), outputs[0]))
+        inputs = [*self.inputs.values(), *self.constants]
+        outputs = forward(runner, self.spec, *inputs)
+        return self.named(outputs, backward(runner, self.spec, *[*inputs, *self.slopes.values(), outputs[0]]))
 
     def reference(self, inputs: list[Array], slopes: list[Array]) -> dict[str, Array]:
         """It always takes a state, so it may get an empty one."""

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from dragon_ms.virtual.device.faults import Fault
-from dragon_ms.virtual.device.memory import Memory
+from dragon_ms.virtual.device.memory import DeviceMemory
 from dragon_ms.virtual.device.operators.checks import (
     ALL,
     BOOL,
@@ -50,7 +50,7 @@ class Operator:
 
         return of(_READ), of(_WRITTEN)
 
-    def run(self, memory: Memory, arguments: list[Any]) -> None:
+    def run(self, memory: DeviceMemory, arguments: list[Any]) -> None:
         given = zip(self.kinds, arguments, strict=True)
         if self.function is _product and len({tensor.type for tensor in self.tensors(arguments)[0]}) > 1:
             raise Fault("on the 910B its operands have one type")
@@ -58,7 +58,7 @@ class Operator:
         outputs = [tensor.view(memory) for tensor in self.tensors(arguments)[1]]
         store(self.function(*values), outputs, is_cast=bool({"dtype", "inout"} & set(self.kinds)))
 
-    def _value(self, kind: str, value: Any, memory: Memory) -> Any:
+    def _value(self, kind: str, value: Any, memory: DeviceMemory) -> Any:
         if value is None:
             return None
         if kind == "tensors":
