@@ -63,7 +63,7 @@ class Size:
         return min(candidates, key=lambda model: abs(measure(model) - measure(self.bdh({}))))
 
 
-SIZES = {"small": Size(64, 512, 500, 96), "large": Size(128, 1024, 700, 160)}
+SIZES = {"small": Size(64, 512, 500, 96), "large": Size(128, 1024, 500, 160)}
 
 
 def settings_of(model: dict[str, Any]) -> Any:

@@ -98,8 +98,9 @@ def test_what_needs_the_cpus_integer_kernels_is_refused_as_the_file_is_read():
 
 
 @exhaustive
-def test_eval_and_generate_give_what_they_give_on_the_cpu(folder, dragon):
+def test_eval_and_generate_give_what_they_give_on_the_cpu(folder, dragon, capsys):
     train("carried state", "CPU")
+    capsys.readouterr()
     commands = ("eval", "CPU", "--json"), ("generate", "CPU", "--prompt", "The ", "--max-tokens", 8, "--top-k", 1)
 
     scores, text = (finish(start("dragon", *words, "--device_target", "Ascend", cwd=folder)) for words in commands)

@@ -60,10 +60,11 @@ def _floor_mod(x: Array, divisor: Array) -> Array:
 
 
 def _gather(x: Array, indices: Array, axis: Array, batch_dims: int = 0, negative_index_support: bool = False) -> Array:
-    if batch_dims:
-        raise Fault("batch_dims is not written for this device")
     check_indices(indices, x.shape[axis.item()], negative_index_support)
-    return np.take(x, indices, axis.item())
+    if batch_dims < 0 or x.shape[:batch_dims] != indices.shape[:batch_dims] or axis.item() % x.ndim < batch_dims:
+        raise Fault(f"its inputs do not share {batch_dims} leading axes before the gathered one")
+    rows = [np.take(x[at], indices[at], axis.item() % x.ndim - batch_dims) for at in np.ndindex(x.shape[:batch_dims])]
+    return np.reshape(rows, x.shape[:batch_dims] + np.shape(rows[0]))
 
 
 def _reduction(function: Callable[..., Array]) -> Callable[..., Array]:
