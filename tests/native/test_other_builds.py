@@ -47,8 +47,8 @@ def call(request, tmp_path_factory):
         result = subprocess.run([*launcher, program, name], input=given, capture_output=True, env=environment)
         assert (result.returncode, result.stderr.decode()) == (0, ""), name
         offset = 0
-        for array in arrays:
-            if result.stdout[offset : offset + array.nbytes] != array.tobytes():  # an input may be read-only
+        for array, before in zip(arrays, [array.tobytes() for array in arrays], strict=True):
+            if result.stdout[offset : offset + array.nbytes] != before:  # an input may be read-only, or an output too
                 array[...] = np.frombuffer(result.stdout, array.dtype, array.size, offset).reshape(array.shape)
             offset += array.nbytes
 

@@ -41,6 +41,7 @@ from tests.tiers import rare, slow
         rare("neurons+carried+gated"),
         rare("data+optimizer+pipeline+recompute+gated+zclip+deep"),
         rare("replicas+gated+zclip"),
+        rare("data+pipeline+gated+plain+deep"),
     ],
 )
 def test_a_layout_gives_the_losses_norms_and_tensors_of_one_process(words, trained):

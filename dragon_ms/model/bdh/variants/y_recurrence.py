@@ -37,7 +37,6 @@ class RecurrentBlock(Block):
         self.state_shapes = tuple(spec.shape(1)[1:] for spec in specs)
         self.pack = backend.build(PackSpec(compute_dtype=dtype))
         self.fire = Firing(settings.n_head, settings.memory.shared_read, firing_thresholds(settings)[1], dtype)
-        self.transpose = ops.Transpose()  # on Ascend, the Tensor's method does not compile in a loop
         self.dropout = KeyedDropout(settings.dropout) if settings.dropout else None
 
     def updated(self, s: Tensor, x: Tensor, a: Tensor, encoder_v: Tensor, keys: Tensor | None) -> Tensor:
@@ -66,7 +65,7 @@ class RecurrentBlock(Block):
         kept = ops.stop_gradient((ops.cumsum(resets.float() * taken, 1) == 0).float())
         pick = ops.stop_gradient((index[:, :, None] == ops.arange(length, dtype=ms.int32)).float() * taken[:, :, None])
 
-        u, s = ops.bmm(pick, u), self.transpose(state[-1], (1, 0, 2)).expand_dims(2)
+        u, s = ops.bmm(pick, u), state[-1].transpose(1, 0, 2).expand_dims(2)
         x = self.encode.dense(self.encode(u, encoder)[0], u) + _by_token(self.carry * kept * taken) * s
         x_for_memory, x_for_gate = self.pack(x)
         a, memory = self.memory(
@@ -82,8 +81,8 @@ class RecurrentBlock(Block):
             s, (x * last).sum(2, keepdims=True), (a * last).sum(2, keepdims=True), encoder_v, last_key
         )
         s = s + last.sum(2, keepdims=True) * (closed - s)
-        state = (*memory, self.transpose(s.squeeze(2), (1, 0, 2)))
-        return ops.bmm(self.transpose(pick, (0, 2, 1)), z), state, count, ops.stop_gradient(density) * taken.size
+        state = (*memory, s.squeeze(2).transpose(1, 0, 2))
+        return ops.bmm(pick.transpose(0, 2, 1), z), state, count, ops.stop_gradient(density) * taken.size
 
     def all_turns(
         self, u: Tensor, state: LayerState, matrices: Any, tokens: TokenMetadata
@@ -101,6 +100,7 @@ class RecurrentBlock(Block):
     ) -> tuple[Tensor, LayerState | None, Tensor]:
         empty = tuple([ops.zeros(u.shape[:1] + shape, ms.float32) for shape in self.state_shapes])
         z, carried, active = self.all_turns(u, empty if state is None else state, self.matrices(), tokens)
+        z = ops.depend(z, carried)  # on Ascend, a state that nothing reads after the loop is dropped inside it too
         return z, None if state is None else carried, active / ops.maximum(tokens["lengths"].sum().float(), 1.0)
 
 

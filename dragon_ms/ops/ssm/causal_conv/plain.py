@@ -23,8 +23,9 @@ class PlainCausalConv(Implementation):
         self.transpose, self.join = over(ops.Transpose(), ROWS), over(ops.Concat(1), ROWS, ROWS)
         self.cumulate, self.to_float = over(ops.CumSum(), ROWS), over(ops.Cast(), ROWS)
         self.equal, self.is_at = over(ops.Equal(), ROWS, ROWS), over(ops.Equal(), ROWS, "__")
-        self.multiply, self.add = over(ops.Mul(), ROWS, ROWS), over(ops.Add(), ROWS, ROWS)
+        self.multiply, self.subtract = over(ops.Mul(), ROWS, ROWS), over(ops.Sub(), ROWS, ROWS)
         self.scale, self.shift = over(ops.Mul(), ROWS, "_"), over(ops.Add(), ROWS, "_")
+        self.grow, self.negate = over(ops.Mul(), ROWS, "__"), over(ops.Neg(), ROWS)
         self.sigmoid, self.gather = over(ops.Sigmoid(), ROWS), Product(ROWS, ROWS, "float32", transpose_a=True)
 
     def same(self, left: Tensor, right: Tensor) -> Tensor:
@@ -41,15 +42,17 @@ class PlainCausalConv(Implementation):
     ) -> tuple[Tensor, ...]:
         rows, length, _ = x.shape
         real, starts = self.flags(resets, lengths)
-        document = self.cumulate(starts.reshape(rows, length, 1), 1)
-        documents = self.join((ops.zeros((rows, self.taps, 1), ms.float32), document))
-        line = self.join((self.transpose(state, (0, 2, 1)), x))
+        # Nothing slices a Concat itself: the partitioner takes its inputs to be of one size, and picks one of them.
+        starts = starts.reshape(rows, length, 1)
+        none = self.grow(self.span(starts, 0, 1), ops.zeros((self.taps, 1), ms.float32))
+        document, documents = self.cumulate(starts, 1), self.cumulate(self.join((none, starts)), 1)
+        opposite = self.negate(self.join((self.transpose(state, (0, 2, 1)), x)))
         weights = self.by_tap(weight)
         total = self.shift(self.scale(x, weights[-1].reshape(-1)), bias)
         for tap in range(1, self.taps):
             visible = self.same(self.span(documents, tap, tap + length), document)
-            inputs = self.multiply(self.span(line, tap, tap + length), visible)
-            total = self.add(total, self.scale(inputs, weights[tap - 1].reshape(-1)))
+            inputs = self.multiply(self.span(opposite, tap, tap + length), visible)
+            total = self.subtract(total, self.scale(inputs, weights[tap - 1].reshape(-1)))
         total = self.multiply(total, real.reshape(rows, length, 1))
         output = total if self.linear else self.multiply(total, self.sigmoid(total))
-        return (*self.parts(output), self.last_window(line, documents, lengths))
+        return (*self.parts(output), self.negate(self.last_window(opposite, documents, lengths)))
