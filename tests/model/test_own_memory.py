@@ -12,8 +12,9 @@ from dragon_ms.checkpoint.merge import merge_models
 from dragon_ms.config import parse_config, parse_model_settings
 from dragon_ms.errors import CheckpointError, ConfigError
 from dragon_ms.model.weights import initial_weights, weight_specs
-from tests.parallel.jobs import MODEL, ROOT, job, slow, train
+from tests.parallel.jobs import MODEL, ROOT, job, train
 from tests.parallel.test_loss_curves import curve_of
+from tests.tiers import rare
 
 EXAMPLES = str(ROOT / "examples")
 MEMORY = {"memory_system": "GatedDeltaRule", "first_decay": 0.8}
@@ -106,7 +107,7 @@ def test_it_follows_its_recurrence(length, eager):
     assert no_state is None
 
 
-@slow
+@pytest.mark.slow
 def test_it_trains_and_resumes(alone, tmp_path):
     trained(tmp_path, steps=2)
     resumed, whole = open_model(trained(tmp_path, resume_training=True)), open_model(alone)
@@ -116,7 +117,7 @@ def test_it_trains_and_resumes(alone, tmp_path):
         assert (whole.read(name) != first[name]).any()
 
 
-@slow
+@pytest.mark.slow
 def test_it_generates_as_one_call_would(alone):
     model = dragon_ms.load(alone, register_path=EXAMPLES)
     ids = np.arange(12).reshape(2, 6)
@@ -126,7 +127,7 @@ def test_it_generates_as_one_call_would(alone):
     assert dragon_ms.generate(alone, "1 2", register_path=EXAMPLES, max_tokens=3)
 
 
-@slow
+@pytest.mark.slow
 def test_loading_needs_the_folder_and_merging_needs_the_memorys_word(alone, tmp_path):
     command = [sys.executable, "-m", "dragon_ms", "convert", alone, tmp_path / "export"]
     refused = subprocess.run(command, capture_output=True, text=True, check=False)
@@ -137,7 +138,7 @@ def test_loading_needs_the_folder_and_merging_needs_the_memorys_word(alone, tmp_
         merge_models([open_model(alone)] * 2, tmp_path / "merged")
 
 
-@slow
-@pytest.mark.parametrize("layout", ["data", "pipeline"])
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", [rare("data"), "pipeline"])
 def test_a_layout_gives_the_curve_of_one_process(layout, alone, tmp_path):
     np.testing.assert_allclose(curve_of(trained(tmp_path, layout)), curve_of(alone), rtol=1e-4)

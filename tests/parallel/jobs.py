@@ -7,7 +7,6 @@ from dragon_ms.config import parse_config
 from dragon_ms.parallel.cpu_cluster.processes import rank_tasks, run_together
 from dragon_ms.parallel.layout import Layout
 from dragon_ms.train.run_modes import run
-from tests.tiers import exhaustive, rare, slow  # noqa: F401
 
 ROOT = Path(__file__).parents[2]
 MODEL, MESH, SCHEDULE = "model.model_config.", "parallel_config.", "parallel.pipeline_config."

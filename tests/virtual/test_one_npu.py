@@ -10,7 +10,8 @@ from dragon_ms.config import load_config
 from dragon_ms.errors import ConfigError
 from dragon_ms.ops.backends.ascend.toolchain import interpreter_missing
 from dragon_ms.run_folder.metrics import read_metrics
-from tests.parallel.jobs import MODEL, exhaustive
+from tests.parallel.jobs import MODEL
+from tests.tiers import exhaustive
 from tests.virtual.machines import ROOT, TEXT, assert_same_figures, finish, on_npu, start
 
 pytestmark = pytest.mark.slow

@@ -8,8 +8,9 @@ import pytest
 import dragon_ms
 from dragon_ms.config import load_config
 from dragon_ms.ops.backends.ascend.toolchain import interpreter_missing
-from tests.parallel.jobs import MESH, MODEL, exhaustive
+from tests.parallel.jobs import MESH, MODEL
 from tests.parallel.test_msrun import free_port
+from tests.tiers import exhaustive
 from tests.virtual.machines import ROOT, TEXT, assert_same_figures, figures, finish, start
 
 pytestmark = pytest.mark.slow
