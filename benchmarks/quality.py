@@ -204,13 +204,14 @@ def models_table(work: Path) -> None:
 
 
 def parts_table(work: Path) -> None:
-    header("Small gated BDH", "Prose", "Code", "Seconds")
-    default = Trial(work, "small", "Gated BDH").tuned()
-    for part in (None, *PARTS):
-        trial = replace(default, changed_part=part)
-        name = f"`{part}: {json.dumps(trial.keys()['gating'][part])}`" if part else "The default"
-        bits = (f"{replace(trial, corpus=corpus).bits():.3f}" for corpus in CORPORA)
-        row(name, *bits, f"{training_seconds(trial.run()):.1f}")
+    """The convolution's gain is within the small size's noise, so it is measured at the large one too."""
+    header("Gated BDH", "Size", "Prose", "Code", "Seconds")
+    for size, parts in {"small": PARTS, "large": ("convolution",)}.items():
+        for part in (None, *parts):
+            trial = replace(best(work, size, "Gated BDH"), changed_part=part)
+            name = f"`{part}: {json.dumps(trial.keys()['gating'][part])}`" if part else "The default"
+            bits = [f"{replace(trial, corpus=corpus).bits():.3f}" for corpus in CORPORA]
+            row(name, size, *bits, f"{training_seconds(trial.run()):.1f}")
 
 
 def race_table(work: Path) -> None:

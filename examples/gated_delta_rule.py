@@ -121,7 +121,7 @@ def cell_class():
             between = self.decay(spans, documents, self.flip(documents))
             scores = self.mask(self.mul(self.matmul(k, self.flip(k)), between), past)
             first_document = self.sub(documents, documents)
-            error = u.reshape(batch, 1, length, width)
+            error, recalled = u.reshape(batch, 1, length, width), None
             if state is not None:
                 recalled = self.mul(self.matmul(k, state[0]), self.decay(elapsed, documents, first_document))
                 error = self.sub(error, recalled)
@@ -133,8 +133,7 @@ def cell_class():
             total, last_document = self.sum(log_alpha, 2), self.sum(starts, 2)
             kept = self.mul(state[0], self.decay(total, last_document, self.sum(first_document, 2)))
             faded = self.mul(k, self.decay(self.sub(total, elapsed), documents, last_document))
-            return self.swap(self.add(recalled, a), (1, 0, 2, 3)), (
-                self.add(kept, self.matmul(self.flip(faded), writes)),
-            )
+            after = self.add(kept, self.matmul(self.flip(faded), writes))
+            return self.swap(self.add(recalled, a), (1, 0, 2, 3)), (after,)
 
     return GatedDeltaCell
