@@ -33,8 +33,8 @@ ROWS, LENGTH, BYTES, HELD_OUT = 8, 128, 256, 1 << 16
 FIRST_RATE = 8e-3
 PLAIN = {"gating": {"enabled": False}, "rotary_embedding": "rope"}
 ADAMW = {"type": "AdamW", "betas": [0.9, 0.999], "weight_decay": 0.1}
-OLD_RECIPE = {  # what `make train` trains in the first release
-    "model.model_config": PLAIN,
+PLAIN_RECIPE = {  # `make train` at commit 7168f04
+    "model.model_config": PLAIN | {"n_layer": 4},
     "optimizer": ADAMW,
     "lr_schedule": {"type": "CosineWithWarmUpLR", "learning_rate": 3e-3, "lr_end": 3e-4},
     "lr_schedule.warmup_steps": 20,
@@ -215,9 +215,13 @@ def parts_table(work: Path) -> None:
 
 
 def race_table(work: Path) -> None:
-    """`make train` against its first release, and against its own model without the gates."""
+    """`make train` against a plain recipe, and against its own model without the gates."""
     header("Recipe", "Last loss", "Step at the first's last loss", "Seconds to it", "With start-up", "Tokens a second")
-    recipes = {"Plain, AdamW": OLD_RECIPE, "Plain, Muon": {"model.model_config": PLAIN}, "Gated, Muon": {}}
+    recipes = {
+        "4 plain layers, AdamW": PLAIN_RECIPE,
+        "3 plain layers, Muon": {"model.model_config": PLAIN},
+        "3 gated layers, Muon": {},
+    }
     target = None
     for index, (name, keys) in enumerate(recipes.items()):
         settings = keys | {"eval_step_interval": 10 if index else -1}

@@ -3,7 +3,7 @@ base_config: ../base/small.yaml
 output_dir: output/python_docs
 
 model:
-  model_config: {latent_total: 2048, seq_length: 128, gating: {enabled: true}}
+  model_config: {n_layer: 3, latent_total: 2048, seq_length: 128, gating: {enabled: true}}
 runner_config: {batch_size: 16, max_steps: 300}
 optimizer: {type: Muon, betas: [0.9, 0.95], weight_decay: 0.1}
 lr_schedule: {type: LinearWithWarmUpLR, learning_rate: 8e-3, warmup_steps: 20}
