@@ -151,7 +151,9 @@ for name in INT TERM HUP; do
     # shellcheck disable=SC2064
     trap "ask_to_stop $name 2>/dev/null" $name
 done
-while is_running $supervisor; do wait $supervisor; done # a signal ends the wait early
+# A signal that interrupts `wait` can make the shell lose the child's status.
+while is_running $supervisor; do sleep 0.1; done 2>/dev/null
+trap '' INT TERM HUP
 wait $supervisor
 status=$?
 ((status)) || exit 0

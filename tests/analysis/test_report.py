@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import yaml
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from dragon_ms.analysis import findings
@@ -168,6 +168,7 @@ def test_a_mistake_is_named_and_writes_nothing(words, message, dragon):
     st.lists(st.floats(-1e100, 1e100, width=64).filter(lambda v: v == 0 or abs(v) > 1e-100), min_size=1, max_size=5),
     st.sampled_from(["linear", "from zero", "log", "auto"]),
 )
+@example([17.0], "log")
 def test_any_values_lie_inside_their_chart_in_their_order(values, scale):
     line = Line("a", 0, np.arange(1.0, len(values) + 1), np.array(sorted(values)))
     chart = Chart("title", [line], scale)

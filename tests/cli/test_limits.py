@@ -28,8 +28,8 @@ def machine_of_8_gib(tmp_path, monkeypatch):
     [
         # 3 matrices of 128 x 2^24, in 3 copies of 4 bytes.
         ([f"{MODEL}.latent_total", 2**24], "72.0 GiB for weights", "Lower latent_total"),
-        # 2^20 rows of 128 tokens, with 4 x 128 + 2,048 values of 2 bytes.
-        (["--batch_size", 2**20], "640.0 GiB for activations", "Lower batch_size"),
+        # 2^20 rows of 128 tokens, with 3 x 128 + 2,048 values of 2 bytes.
+        (["--batch_size", 2**20], "608.0 GiB for activations", "Lower batch_size"),
     ],
 )
 def test_a_job_too_large_for_the_machine_is_refused(dragon, tmp_path, machine_of_8_gib, words, size, fix):

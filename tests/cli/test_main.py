@@ -73,9 +73,10 @@ def test_each_of_megatrons_flags_gets_a_key_that_exists(flag):
     key = KEY_OF_TRAINING_FLAG[flag].split()[0]
     with pytest.raises(ConfigError, match=f"{flag} is --{key}"):
         job_of(flag, "1", "--max-steps", "3")
+    cosine = "lr_schedule={type: CosineWithWarmUpLR, learning_rate: 0.001}"
     loader = "train_dataset.data_loader={type: BlendedMegatronDatasetDataLoader, config: {data_path: [a]}}"
     try:
-        job_of("--options", *[loader] * key.startswith("train_dataset"), f"{key}=1")
+        job_of("--options", cosine, *[loader] * key.startswith("train_dataset"), f"{key}=1")
     except ConfigError as error:  # 1 is no value for some
         assert "not a known key" not in str(error)
 

@@ -108,9 +108,9 @@ def test_a_suggested_layout_runs_and_keeps_the_global_batch(name, workers):
 
 
 def test_a_suggestion_says_so_where_it_must_change_the_batch():
-    with pytest.raises(ConfigError, match=r"keeps the global batch of 64 rows\. With 63 rows") as error:
+    with pytest.raises(ConfigError, match=r"keeps the global batch of 16 rows\. With 14 rows") as error:
         Layout.from_config(load_config(file := ROOT / "configs/ascend/bdh_25m.yaml", [MODEL + "n_layer=2"]), 7)
-    assert [config.global_batch_size for config in followed(file, error)] == [63]
+    assert [config.global_batch_size for config in followed(file, error)] == [14]
 
 
 def test_no_layout_is_suggested_that_a_variant_rules_out():

@@ -99,21 +99,9 @@ def test_two_nodes_of_two_workers(folder):
     command, port = " ".join([str(ROOT / "run_dragon.py"), "--config", str(CONFIG), *flags(settings)]), free_port()
     script = ROOT / "scripts/msrun/multi_node.sh"
 
+    # MindSpore deals out devices by host name, so the second node's workers ask for devices 2 and 3.
     nodes = [
-        start(
-            script,
-            command,
-            4,
-            2,
-            "127.0.0.1",
-            port,
-            node,
-            f"node_{node}",
-            True,
-            600,
-            cwd=folder,
-            options=("--devices", 2),
-        )
+        start(script, command, 4, 2, "127.0.0.1", port, node, f"node_{node}", True, 600, cwd=folder)
         for node in range(2)
     ]
     for node in nodes:

@@ -113,4 +113,6 @@ def _log_ticks(low: float, high: float) -> list[float]:
         ]
         if len(ticks) <= 6:
             break
-    return ticks[:: max(math.ceil(len(ticks) / 6), 1)]
+    if not ticks:  # the range lies between two round numbers
+        return _linear_ticks(low, high, least_step=0)
+    return ticks[:: math.ceil(len(ticks) / 6)]

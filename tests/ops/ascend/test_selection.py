@@ -39,6 +39,7 @@ def trials(monkeypatch):
         Trials.calls.append(call)
         return Trials.outcomes[context.device_id]
 
+    runtime.configure()  # while the device is the real one
     monkeypatch.setattr(trial, "in_child", in_child)
     monkeypatch.setattr(runtime, "device_of", lambda context: "a 910B")
     monkeypatch.setattr(Call, "unsupported", lambda call: "too many rows" if call.rows > 99 else None)
@@ -242,7 +243,7 @@ def test_selftest_on_a_device_fails_if_any_check_does(dragon, trials, packages, 
 
     assert (sound.status, broken.status) == (0, 1)
     assert "| encode | bfloat16 | 4 x 8192 x 256, 2 x 2048 tokens | a 910B | 1.0e-06 | 1.00 | 3.00 | ok |" in sound.out
-    assert "| - | - | - | FAILED: its x is off |" in broken.out and "0 of 6 checks pass" in broken.out
+    assert "| - | - | - | FAILED: its x is off |" in broken.out and "0 of 7 checks pass" in broken.out
 
 
 @pytest.mark.parametrize(
